@@ -1,0 +1,6 @@
+//! The command, as a user runs it, on the device that `GPUFERRY_DEVICE` chooses.
+
+mod bench;
+mod refusals;
+mod run;
+mod shell;

@@ -1,0 +1,120 @@
+//! `run` gives the right values.
+
+use std::os::unix::fs::PermissionsExt;
+
+use crate::shell::{Shell, dict, npy};
+
+#[test]
+fn copy_takes_every_type_in_either_byte_order() {
+    let shell = Shell::new();
+    for (code, size, number) in [
+        ("b1", 1, 1),
+        ("i2", 2, 2),
+        ("u8", 8, 8),
+        ("f2", 2, 2),
+        ("f16", 16, 16),
+        ("c8", 8, 4),
+        ("c32", 32, 16),
+    ] {
+        let little: Vec<u8> = (0..5 * size).collect();
+        let big: Vec<u8> =
+            little.chunks(number).flat_map(|number| number.iter().rev().copied()).collect();
+        for (order, data) in [('<', &little), ('>', &big)] {
+            shell.save("in.npy", &format!("{order}{code}"), "(5,)", data);
+            shell.json("run copy in.npy -o out.npy");
+            let descr = format!("{}{code}", if size == 1 { '|' } else { '<' });
+            assert_eq!(shell.load("out.npy"), (dict(&descr, false, "(5,)"), little.clone()));
+        }
+    }
+}
+
+#[test]
+fn headers_of_every_numpy_release_are_read() {
+    let shell = Shell::new();
+    for (version, header) in [
+        (1, "{'descr': '<i2', 'fortran_order': False, 'shape': (2L, 1L), }"),
+        (1, "{u'shape': (2, 1), u'fortran_order': False, u'descr': u'<i2'}   "),
+        (2, "{\"descr\":\"=i2\",\"fortran_order\":True,\"shape\":(2,1,)}"),
+        (3, "{'descr': '<i2',\n 'fortran_order': False,\n 'shape': (2, 1)}"),
+    ] {
+        shell.write("in.npy", &npy(version, header, &[1, 0, 2, 0]));
+        shell.json("run copy in.npy -o out.npy");
+        assert_eq!(shell.load("out.npy"), (dict("<i2", false, "(2, 1)"), vec![1i16, 2]));
+    }
+}
+
+#[test]
+fn add_wraps_integers_and_keeps_special_floats() {
+    let shell = Shell::new();
+    shell.save("a.npy", "|i1", "(2,)", &[127i8, -5]);
+    shell.json("run add a.npy a.npy -o c.npy");
+    assert_eq!(shell.load::<i8>("c.npy").1, [-2, -10]);
+
+    shell.save("a.npy", "<c8", "(2,)", &[f32::INFINITY, 1e-40, -0.0, f32::NAN]);
+    shell.json("run add a.npy a.npy -o c.npy");
+    assert_eq!(
+        format!("{:?}", shell.load::<f32>("c.npy").1),
+        format!("{:?}", [f32::INFINITY, 2.0 * 1e-40, -0.0, f32::NAN])
+    );
+}
+
+#[test]
+fn add_takes_any_mix_of_memory_orders() {
+    let shell = Shell::new();
+    shell.save("c.npy", "<i4", "(2, 3)", &[1, 2, 3, 4, 5, 6]);
+    shell.write(
+        "f.npy",
+        &npy(
+            1,
+            &dict(">i4", true, "(2, 3)"),
+            &[10, 40, 20, 50, 30, 60].map(i32::to_be_bytes).concat(),
+        ),
+    );
+    shell.json("run add f.npy c.npy -o out.npy");
+    assert_eq!(shell.load("out.npy"), (dict("<i4", false, "(2, 3)"), vec![11, 22, 33, 44, 55, 66]));
+    shell.json("run add f.npy f.npy -o out.npy");
+    assert_eq!(
+        shell.load("out.npy"),
+        (dict("<i4", true, "(2, 3)"), vec![20, 80, 40, 100, 60, 120])
+    );
+    assert_eq!(shell.files(), ["c.npy", "f.npy", "out.npy"]);
+}
+
+#[test]
+fn empty_and_single_values_keep_their_shapes() {
+    let shell = Shell::new();
+    for (shape, values) in [("(0,)", &[][..]), ("(3, 0, 5)", &[]), ("()", &[2.5f64])] {
+        for options in ["", "--chunk-rows 2"] {
+            shell.write("in.npy", &npy(1, &dict("<f8", true, shape), bytemuck::cast_slice(values)));
+            shell.json(&format!("run add in.npy in.npy -o out.npy {options}"));
+            assert_eq!(
+                shell.load("out.npy"),
+                (dict("<f8", false, shape), values.iter().map(|x| x * 2.0).collect())
+            );
+        }
+    }
+}
+
+#[test]
+fn files_of_many_windows_stay_within_the_budget_and_may_replace_an_input() {
+    let shell = Shell::new();
+    let values: Vec<u32> = (0..35_000_007).collect();
+    shell.save("a.npy", "<u4", "(5000001, 7)", &values);
+    let report = shell.json("run add a.npy a.npy -o a.npy --device-budget 4MiB");
+    assert!(report["results"][1]["device_bytes"].as_u64().unwrap() <= 4 << 20);
+    assert!(shell.load::<u32>("a.npy").1.into_iter().eq(values.iter().map(|x| 2 * x)));
+    let report = shell.json("run copy a.npy -o a.npy --chunk-rows 1000000");
+    assert_eq!((&report["results"][1]["chunks"], shell.files()), (&6.into(), vec!["a.npy".into()]));
+}
+
+#[test]
+fn an_output_keeps_its_link_and_its_permissions() {
+    let shell = Shell::new();
+    shell.save("in.npy", "|u1", "(1,)", &[7u8]);
+    shell.write("real.npy", b"old");
+    std::fs::set_permissions(shell.path("real.npy"), PermissionsExt::from_mode(0o640)).unwrap();
+    std::os::unix::fs::symlink("real.npy", shell.path("link.npy")).unwrap();
+    shell.json("run copy in.npy -o link.npy");
+    assert_eq!(shell.load::<u8>("real.npy").1, [7]);
+    assert_eq!(shell.path("real.npy").metadata().unwrap().permissions().mode() & 0o777, 0o640);
+}

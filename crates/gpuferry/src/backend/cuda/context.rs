@@ -1,0 +1,122 @@
+//! A GPU's primary context, which every CUDA library in the process shares.
+
+use std::ffi::c_int;
+use std::marker::PhantomData;
+
+use super::driver::{call, text_of};
+use super::table::{self, Driver, Handle};
+use crate::error::{Error, Result};
+use crate::host::numa;
+use crate::info::{DeviceInfo, DeviceKind, Version};
+
+pub(crate) fn device_count() -> Result<usize> {
+    let driver = Driver::get()?;
+    let mut count = 0;
+    // SAFETY: writes one integer.
+    unsafe { call!(driver, cuDeviceGetCount(&mut count)) }?;
+    Ok(count as usize)
+}
+
+pub(super) struct Context {
+    pub(super) driver: &'static Driver,
+    pub(super) device: c_int,
+    ordinal: usize,
+    handle: Handle,
+}
+
+/// Keeps a context current on this thread, then restores what was current before.
+pub(super) struct Current {
+    driver: &'static Driver,
+    pushed: bool,
+    _this_thread: PhantomData<*const ()>,
+}
+
+impl Context {
+    pub(super) fn retain(ordinal: usize) -> Result<Self> {
+        let driver = Driver::get()?;
+        let count = device_count()?;
+        if ordinal >= count {
+            return Err(Error::NoSuchDevice { ordinal, count });
+        }
+        let (mut device, mut handle) = (0, 0);
+        // SAFETY: each call writes one value.
+        unsafe {
+            call!(driver, cuDeviceGet(&mut device, ordinal as c_int))?;
+            call!(driver, cuDevicePrimaryCtxRetain(&mut handle, device))?;
+        }
+        Ok(Self { driver, device, ordinal, handle })
+    }
+
+    pub(super) fn enter(&self) -> Result<Current> {
+        let mut current = 0;
+        // SAFETY: the first call writes one handle, and our context is retained.
+        unsafe {
+            call!(self.driver, cuCtxGetCurrent(&mut current))?;
+            if current != self.handle {
+                call!(self.driver, cuCtxPushCurrent_v2(self.handle))?;
+            }
+        }
+        Ok(Current {
+            driver: self.driver,
+            pushed: current != self.handle,
+            _this_thread: PhantomData,
+        })
+    }
+
+    pub(super) fn attribute(&self, attribute: c_int) -> Result<u32> {
+        let mut value = 0;
+        // SAFETY: writes one integer.
+        unsafe { call!(self.driver, cuDeviceGetAttribute(&mut value, attribute, self.device)) }?;
+        Ok(value as u32)
+    }
+
+    pub(super) fn describe(&self) -> Result<DeviceInfo> {
+        let _current = self.enter()?;
+        let (mut name, mut bus) = ([0u8; 256], [0u8; 32]);
+        let (mut total_memory, mut least_urgent, mut most_urgent) = (0, 0, 0);
+        // SAFETY: each buffer is passed with its length; the other pointers take one value.
+        unsafe {
+            call!(
+                self.driver,
+                cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, self.device)
+            )?;
+            call!(
+                self.driver,
+                cuDeviceGetPCIBusId(bus.as_mut_ptr().cast(), bus.len() as c_int, self.device)
+            )?;
+            call!(self.driver, cuDeviceTotalMem_v2(&mut total_memory, self.device))?;
+            call!(self.driver, cuCtxGetStreamPriorityRange(&mut least_urgent, &mut most_urgent))?;
+        }
+        Ok(DeviceInfo {
+            kind: DeviceKind::Cuda,
+            ordinal: Some(self.ordinal),
+            name: text_of(&name),
+            total_memory,
+            copy_engines: self.attribute(table::DEVICE_ASYNC_ENGINE_COUNT)? as usize,
+            concurrent_kernels: self.attribute(table::DEVICE_CONCURRENT_KERNELS)? != 0,
+            priority_range: (most_urgent != least_urgent).then_some(most_urgent..=least_urgent),
+            driver_version: Some(self.driver.version()),
+            compute_capability: Some(Version {
+                major: self.attribute(table::DEVICE_COMPUTE_CAPABILITY_MAJOR)?,
+                minor: self.attribute(table::DEVICE_COMPUTE_CAPABILITY_MINOR)?,
+            }),
+            numa_node: numa::node_of(&text_of(&bus)),
+        })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: balances `retain`; other users of the context hold references of their own.
+        unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device) };
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        if self.pushed {
+            // SAFETY: pops what `enter` pushed on this thread, and writes one handle.
+            unsafe { (self.driver.cuCtxPopCurrent_v2)(&mut 0) };
+        }
+    }
+}

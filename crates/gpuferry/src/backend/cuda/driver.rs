@@ -1,0 +1,113 @@
+//! Loads the driver once for the process, and turns its codes into errors.
+
+use std::ffi::{CStr, c_int};
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+use super::table::{self, Driver, Status};
+use crate::error::{Error, Result};
+use crate::info::Version;
+
+const LIBRARY: &str = "libcuda.so.1";
+const OLDEST: Version = Version { major: 12, minor: 0 };
+const UPDATE: &str = "install NVIDIA driver 525 (CUDA 12.0) or later";
+
+/// Calls an entry point and checks its status.
+macro_rules! call {
+    ($driver:expr, $name:ident($($argument:expr),* $(,)?)) => {
+        $driver.check(stringify!($name), ($driver.$name)($($argument),*))
+    };
+}
+pub(super) use call;
+
+impl Driver {
+    /// The initialised driver. It is never unloaded.
+    pub(super) fn get() -> Result<&'static Self> {
+        static DRIVER: OnceLock<Result<Driver, String>> = OnceLock::new();
+        DRIVER
+            .get_or_init(Self::start)
+            .as_ref()
+            .map_err(|reason| Error::NoGpu { reason: reason.clone() })
+    }
+
+    fn start() -> Result<Self, String> {
+        // SAFETY: this is NVIDIA's driver, whose initialisers are fit to run in any process.
+        let library = unsafe { Library::new(LIBRARY) }.map_err(|error| {
+            format!("the NVIDIA driver did not load ({}); {UPDATE}, or give the container access to the GPU", load_failure(&error))
+        })?;
+        // SAFETY: the table follows `cuda.h`.
+        let driver = unsafe { Self::load(library) }
+            .map_err(|symbol| format!("the driver is too old, as it lacks {symbol}; {UPDATE}"))?;
+        // Unloading a driver that has started its threads would crash them.
+        let driver = std::mem::ManuallyDrop::new(driver);
+
+        // SAFETY: takes flags only.
+        match unsafe { (driver.cuInit)(0) } {
+            table::SUCCESS => {}
+            table::NO_DEVICE => {
+                return Err(
+                    "the driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES".into()
+                );
+            }
+            table::STUB_LIBRARY => {
+                return Err(format!(
+                    "{LIBRARY} is the toolkit's stub; take its stubs folder out of LD_LIBRARY_PATH"
+                ));
+            }
+            status => {
+                return Err(format!(
+                    "the driver did not start ({}, code {status}); check nvidia-smi",
+                    driver.describe(status)
+                ));
+            }
+        }
+        match driver.version() {
+            version if version < OLDEST => {
+                Err(format!("the driver supports CUDA {version} only; {UPDATE}"))
+            }
+            _ => Ok(std::mem::ManuallyDrop::into_inner(driver)),
+        }
+    }
+
+    pub(super) fn version(&self) -> Version {
+        let mut encoded: c_int = 0;
+        // SAFETY: writes one integer, and fails only for a null pointer.
+        unsafe { (self.cuDriverGetVersion)(&mut encoded) };
+        Version { major: encoded as u32 / 1000, minor: encoded as u32 % 1000 / 10 }
+    }
+
+    pub(super) fn check(&self, call: &'static str, code: Status) -> Result<()> {
+        match code {
+            table::SUCCESS => Ok(()),
+            _ if table::STICKY.contains(&code) => {
+                Err(Error::DeviceLost { cause: format!("{} (code {code})", self.describe(code)) })
+            }
+            _ => Err(Error::Driver { call, code, description: self.describe(code) }),
+        }
+    }
+
+    fn describe(&self, status: Status) -> String {
+        let mut text = std::ptr::null();
+        // SAFETY: the driver writes null, or a pointer to a static C string.
+        unsafe {
+            (self.cuGetErrorString)(status, &mut text);
+            if text.is_null() {
+                "unknown error".into()
+            } else {
+                CStr::from_ptr(text).to_string_lossy().into_owned()
+            }
+        }
+    }
+}
+
+/// The dynamic loader's own words, which `libloading` keeps in the error's source.
+pub(super) fn load_failure(error: &libloading::Error) -> String {
+    std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
+}
+
+/// The text before the first NUL of a buffer that C code filled.
+pub(super) fn text_of(buffer: &[u8]) -> String {
+    let text = buffer.split(|&byte| byte == 0).next().unwrap_or_default();
+    String::from_utf8_lossy(text).trim_end().to_owned()
+}

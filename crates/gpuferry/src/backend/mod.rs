@@ -1,0 +1,189 @@
+//! The seam between common code and a device. A backend checks nothing and holds no policy:
+//! bounds, ordering and lifetimes are settled above it.
+//!
+//! A handle is valid from the call that makes it to the call that destroys it. Each has one owner
+//! above the seam, which destroys it once, so the calls that only use a handle are safe.
+
+pub(crate) mod callback;
+pub(crate) mod cpu;
+pub(crate) mod cuda;
+mod pinned_ranges;
+
+use std::ffi::CStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::error::{Error, Result};
+use crate::info::DeviceInfo;
+
+pub(crate) type SharedBackend = Arc<dyn Backend>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct StreamHandle(pub(crate) usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct EventHandle(pub(crate) usize);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ModuleHandle(usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Upload,
+    Download,
+    OnDevice,
+}
+
+/// A run of bytes to copy. Host and device addresses share one space.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RawCopy {
+    pub(crate) direction: Direction,
+    pub(crate) source: usize,
+    pub(crate) destination: usize,
+    pub(crate) bytes: usize,
+}
+
+/// The unit that a fill repeats.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Pattern {
+    Byte(u8),
+    /// Needs an address and a length that are multiples of four.
+    Word(u32),
+}
+
+/// What the driver knows about a range of host memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum HostKind {
+    Ordinary,
+    Pinned,
+    /// It crosses the edge of a pinned range, and the driver would reject a copy of it.
+    Mixed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    /// May read too.
+    Write,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Argument {
+    Memory { address: usize, bytes: usize, access: Access },
+    Value(Vec<u8>),
+}
+
+/// Everything about one launch except the code.
+#[derive(Clone, Debug)]
+pub(crate) struct Invocation {
+    pub(crate) grid: [u32; 3],
+    pub(crate) block: [u32; 3],
+    pub(crate) shared_bytes: usize,
+    pub(crate) arguments: Vec<Argument>,
+}
+
+pub(crate) type HostKernel = Arc<dyn Fn(&Invocation) -> Result<()> + Send + Sync>;
+
+#[derive(Clone)]
+pub(crate) enum Code {
+    Gpu(usize),
+    Cpu(HostKernel),
+}
+
+/// A kernel and what it accepts.
+#[derive(Clone)]
+pub(crate) struct Function {
+    pub(crate) code: Code,
+    pub(crate) max_threads: u32,
+    pub(crate) max_shared_bytes: usize,
+    /// `None` where the backend can't tell.
+    pub(crate) parameter_sizes: Option<Vec<usize>>,
+}
+
+pub(crate) trait Backend: Send + Sync {
+    fn info(&self) -> &DeviceInfo;
+    fn free_memory(&self) -> Result<usize>;
+    /// Waits for all work on the device, that of other libraries too.
+    fn synchronize(&self) -> Result<()>;
+
+    /// A non-blocking stream.
+    fn create_stream(&self) -> Result<StreamHandle>;
+    /// Returns at once; queued work still runs.
+    fn destroy_stream(&self, stream: StreamHandle);
+    fn synchronize_stream(&self, stream: StreamHandle) -> Result<()>;
+    fn wait_event(&self, stream: StreamHandle, event: EventHandle) -> Result<()>;
+
+    fn create_event(&self, timed: bool) -> Result<EventHandle>;
+    fn destroy_event(&self, event: EventHandle);
+    /// Waits that were queued earlier keep the event's earlier meaning.
+    fn record_event(&self, event: EventHandle, stream: StreamHandle) -> Result<()>;
+    fn query_event(&self, event: EventHandle) -> Result<bool>;
+    fn synchronize_event(&self, event: EventHandle) -> Result<()>;
+    /// Between two timed events that are complete; zero if `end` came first.
+    fn elapsed(&self, start: EventHandle, end: EventHandle) -> Result<Duration>;
+
+    /// Uninitialised memory, aligned to 256 bytes and ready on every stream. `bytes` is not zero.
+    fn allocate(&self, bytes: usize) -> Result<usize>;
+    /// # Safety
+    /// These are the address and size of a live allocation, and all work on it has ended.
+    unsafe fn free(&self, address: usize, bytes: usize);
+    /// Whether `free` waits for the whole device.
+    fn free_stalls(&self) -> bool;
+    /// Gives idle device memory back.
+    fn trim(&self) -> Result<()>;
+
+    /// # Safety
+    /// The range is writable and stays mapped until it is unregistered.
+    unsafe fn register(&self, address: usize, bytes: usize) -> Result<()>;
+    /// May wait for the whole device.
+    fn unregister(&self, address: usize);
+    /// Knows only what was registered here, and is quick. `bytes` is not zero.
+    fn own_host_kind(&self, address: usize, bytes: usize) -> HostKind;
+    /// Knows what other libraries have pinned too.
+    fn host_kind(&self, address: usize, bytes: usize) -> HostKind {
+        self.own_host_kind(address, bytes)
+    }
+
+    /// # Safety
+    /// The ranges are valid and disjoint, and nothing conflicts with the copy until it has ended.
+    /// That holds for ordinary memory too.
+    unsafe fn copy(&self, copy: RawCopy, stream: StreamHandle) -> Result<()>;
+    /// # Safety
+    /// As for `copy`.
+    unsafe fn fill(
+        &self,
+        address: usize,
+        bytes: usize,
+        pattern: Pattern,
+        stream: StreamHandle,
+    ) -> Result<()>;
+
+    /// # Safety
+    /// `image` is PTX that ends in a NUL, or a cubin that is not cut short: the driver takes no length.
+    unsafe fn load_module(&self, image: &[u8]) -> Result<ModuleHandle>;
+    /// No kernel of the module may be queued or running.
+    fn unload_module(&self, module: ModuleHandle);
+    fn function(&self, module: ModuleHandle, name: &CStr) -> Result<Option<Function>>;
+    /// # Safety
+    /// The arguments suit the kernel, and nothing conflicts with its accesses until it has ended.
+    unsafe fn launch(
+        &self,
+        code: &Code,
+        invocation: Invocation,
+        stream: StreamHandle,
+    ) -> Result<()>;
+}
+
+pub(crate) fn check_same_device(
+    ours: &SharedBackend,
+    theirs: &SharedBackend,
+    what: &'static str,
+) -> Result<()> {
+    if Arc::ptr_eq(ours, theirs) { Ok(()) } else { Err(Error::WrongDevice { what }) }
+}
+
+/// What the CPU device says to GPU code of any form.
+pub(crate) const NEEDS_GPU: Error = Error::Unsupported {
+    what: "running CUDA code",
+    remedy: "the CPU device runs the built-in kernels and Rust closures, so choose a GPU",
+};

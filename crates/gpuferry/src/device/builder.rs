@@ -1,0 +1,87 @@
+//! A device's settings.
+
+use std::sync::Arc;
+
+use super::{Device, DeviceSelector, Shared};
+use crate::backend::{SharedBackend, callback, cpu, cuda};
+use crate::error::{Error, Result};
+use crate::host::limits;
+use crate::memory::{DevicePool, PinnedPool};
+use crate::order::{Queue, SpareQueues};
+use crate::transfer::staging::Stager;
+
+/// Enough to fill a PCIe 5.0 link with the slowest server cores.
+const MOST_WORKERS: usize = 14;
+
+/// Opens a [`Device`] with pools and workers of its own.
+///
+/// Buffers and kernels work with every `Device` of the same GPU.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct DeviceBuilder {
+    workers: Option<usize>,
+    pinned_budget: Option<usize>,
+}
+
+impl DeviceBuilder {
+    /// Caps the threads that copy for one staged transfer. There are never more than the process's
+    /// affinity and CPU quota allow. By default there are at most 14, and a large host keeps a core
+    /// in eight free.
+    pub fn workers(mut self, most: usize) -> Self {
+        self.workers = Some(most);
+        self
+    }
+
+    /// Limits pinned memory to `bytes`; by default, a quarter of the RAM that the process may use.
+    /// Up to half of it, and at most 64 MiB, is set aside for staging.
+    pub fn pinned_budget(mut self, bytes: usize) -> Self {
+        self.pinned_budget = Some(bytes);
+        self
+    }
+
+    /// Opens a device. Pass [`DeviceSelector::from_env`] to choose as [`Device::auto`] does.
+    pub fn open(&self, selector: DeviceSelector) -> Result<Device> {
+        callback::forbid()?;
+        if self.workers == Some(0) {
+            return Err(Error::invalid("workers", "it is 0; use at least 1"));
+        }
+        selector
+            .resolve(|ordinal| self.assemble(cuda::open(ordinal)?), || self.assemble(cpu::open()))
+    }
+
+    pub(crate) fn assemble(&self, backend: SharedBackend) -> Result<Device> {
+        let workers = worker_count(limits::cores(), self.workers);
+        let pinned_budget = self.pinned_budget.unwrap_or_else(|| limits::memory() / 4);
+        let stager = Stager::new(&backend, workers, pinned_budget)?;
+        let shared = Shared {
+            pinned: Arc::new(PinnedPool::new(
+                backend.clone(),
+                pinned_budget - stager.reserved_bytes(),
+                workers,
+            )),
+            pinned_budget,
+            stager,
+            spare_queues: SpareQueues::new(backend.clone()),
+            memory: DevicePool::new(backend.clone()),
+            zeroing: Queue::new(&backend)?,
+            backend,
+        };
+        Ok(Device { shared: Arc::new(shared), fallback_reason: None })
+    }
+}
+
+/// The free cores are for the user's thread and the driver's: with none, staging gets slower.
+fn worker_count(cores: usize, cap: Option<usize>) -> usize {
+    cap.map_or((cores - cores / 8).min(MOST_WORKERS), |cap| cap.min(cores))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::worker_count;
+
+    #[test]
+    fn workers_never_outnumber_the_cores() {
+        assert_eq!([1, 2, 8, 16, 128].map(|cores| worker_count(cores, None)), [1, 2, 7, 14, 14]);
+        assert_eq!([2, 16].map(|cores| worker_count(cores, Some(4))), [2, 4]);
+    }
+}

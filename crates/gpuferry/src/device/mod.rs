@@ -1,0 +1,188 @@
+//! A device, with its pools and its workers.
+#![forbid(unsafe_code)]
+
+mod builder;
+mod selector;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use parking_lot::Mutex;
+
+pub use self::builder::DeviceBuilder;
+pub use self::selector::DeviceSelector;
+use crate::backend::{SharedBackend, callback, cuda};
+use crate::error::{Error, Result};
+use crate::info::DeviceInfo;
+use crate::memory::{DeviceBuffer, DevicePool, PinnedBuffer, PinnedPool};
+use crate::order::{Queue, SpareQueues};
+use crate::transfer::{self, staging::Stager};
+
+/// An open GPU, or the CPU device. Clones share its pools and workers.
+#[derive(Clone)]
+pub struct Device {
+    pub(crate) shared: Arc<Shared>,
+    fallback_reason: Option<Arc<Error>>,
+}
+
+pub(crate) struct Shared {
+    pub(crate) backend: SharedBackend,
+    pub(crate) stager: Stager,
+    pub(crate) spare_queues: SpareQueues,
+    pub(crate) memory: Arc<DevicePool>,
+    pinned: Arc<PinnedPool>,
+    pinned_budget: usize,
+    /// Zeroes new buffers, so it never waits for a user's work.
+    zeroing: Queue,
+}
+
+/// How much memory a [`Device`] holds. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryStats {
+    /// Device memory in buffers and pipelines, and in dropped buffers that have yet to be released.
+    pub device_in_use: usize,
+    /// The limit on the sum of `pinned_in_use`, `pinned_idle` and `staging_reserved`.
+    pub pinned_budget: usize,
+    /// Pinned memory in live [`PinnedBuffer`]s.
+    pub pinned_in_use: usize,
+    /// Pinned memory that is kept for reuse.
+    pub pinned_idle: usize,
+    /// The part of the budget that is set aside for staging.
+    pub staging_reserved: usize,
+    /// The part of that which is pinned now.
+    pub staging_pinned: usize,
+    /// How often staging was refused pinned memory, and went on more slowly without.
+    pub staging_refusals: usize,
+}
+
+impl Device {
+    /// Opens the device that `GPUFERRY_DEVICE` names: `auto`, `cpu` or an ordinal.
+    ///
+    /// With `auto`, or without the variable, that is GPU 0. If there is no usable GPU it is the CPU
+    /// device, and [`fallback_reason`](Self::fallback_reason) says why.
+    pub fn auto() -> Result<Self> {
+        DeviceSelector::from_env()?.resolve(Self::cuda, Self::cpu)
+    }
+
+    /// Opens a GPU, and never falls back. Every call with one ordinal shares one set of pools and
+    /// workers, which last as long as the process.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
+        callback::forbid()?;
+        let mut open = OPEN.lock();
+        if let Some(device) = open.get(&ordinal) {
+            return Ok(device.clone());
+        }
+        let device = Self::builder().open(DeviceSelector::Cuda(ordinal))?;
+        Ok(open.entry(ordinal).or_insert(device).clone())
+    }
+
+    /// Makes a CPU device, which runs streams on threads and closures as kernels.
+    /// Each is a device of its own.
+    pub fn cpu() -> Result<Self> {
+        Self::builder().open(DeviceSelector::Cpu)
+    }
+
+    /// Opens a device with settings of your own.
+    pub fn builder() -> DeviceBuilder {
+        DeviceBuilder::default()
+    }
+
+    /// Describes each visible GPU, in the order of their ordinals.
+    /// If there is none, [`Error::NoGpu`] says why.
+    pub fn list() -> Result<Vec<DeviceInfo>> {
+        callback::forbid()?;
+        (0..cuda::device_count()?).map(cuda::describe).collect()
+    }
+
+    /// What this device is and can do.
+    pub fn info(&self) -> &DeviceInfo {
+        self.shared.backend.info()
+    }
+
+    /// Why an automatic choice settled for the CPU device, if it did.
+    pub fn fallback_reason(&self) -> Option<&Error> {
+        self.fallback_reason.as_deref()
+    }
+
+    /// The most threads that copy for one staged transfer.
+    pub fn workers(&self) -> usize {
+        self.shared.stager.workers()
+    }
+
+    /// The bytes of device memory that no process or pool holds.
+    pub fn free_memory(&self) -> Result<usize> {
+        callback::forbid()?;
+        self.shared.backend.free_memory()
+    }
+
+    /// Waits for all work on the device, that of other libraries in this process too.
+    pub fn synchronize(&self) -> Result<()> {
+        callback::forbid()?;
+        self.shared.backend.synchronize()?;
+        self.shared.memory.tidy();
+        Ok(())
+    }
+
+    /// Allocates `len` zeroed elements of device memory.
+    pub fn zeros<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        let mut buffer = DeviceBuffer::unwritten(&self.shared.memory, len)?;
+        transfer::fill(&self.shared.zeroing, buffer.as_view_mut(), T::zeroed())?;
+        Ok(buffer)
+    }
+
+    /// Allocates `len` zeroed elements of pinned host memory.
+    pub fn pinned_zeros<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
+        PinnedBuffer::zeros(&self.shared.pinned, len)
+    }
+
+    /// Copies a slice into new pinned host memory.
+    pub fn pinned_from<T: Pod>(&self, values: &[T]) -> Result<PinnedBuffer<T>> {
+        let mut buffer = self.pinned_zeros(values.len())?;
+        buffer.copy_from_slice(values);
+        Ok(buffer)
+    }
+
+    /// How much memory this device holds now.
+    pub fn memory_stats(&self) -> MemoryStats {
+        let Shared { stager, memory, pinned, pinned_budget, .. } = &*self.shared;
+        let (pinned_in_use, pinned_idle) = pinned.usage();
+        let (staging_pinned, staging_refusals) = stager.usage();
+        MemoryStats {
+            device_in_use: memory.bytes_in_use(),
+            pinned_budget: *pinned_budget,
+            pinned_in_use,
+            pinned_idle,
+            staging_reserved: stager.reserved_bytes(),
+            staging_pinned,
+            staging_refusals,
+        }
+    }
+
+    /// Gives idle device memory, idle pinned memory and idle staging slots back to the system.
+    /// The driver may wait for the whole device to do that.
+    pub fn trim(&self) -> Result<()> {
+        callback::forbid()?;
+        let trimmed = self.shared.memory.trim();
+        self.shared.pinned.trim();
+        self.shared.stager.trim();
+        trimmed
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(self.info()).finish()
+    }
+}
+
+/// The name, and after a fallback the reason for it.
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.info().name)?;
+        self.fallback_reason().map_or(Ok(()), |reason| write!(f, " ({reason})"))
+    }
+}

@@ -1,0 +1,157 @@
+//! The one error type.
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+/// The result of a gpuferry call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Each message gives the numbers and the remedy.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message explains its fields")]
+pub enum Error {
+    /// The driver is missing or too old, or it sees no GPU.
+    #[error("no usable GPU: {reason}")]
+    #[non_exhaustive]
+    NoGpu { reason: String },
+
+    /// There are GPUs, but none with this ordinal.
+    #[error(
+        "there is no GPU {ordinal}: {count} visible, numbered from 0; choose one of them, or check CUDA_VISIBLE_DEVICES"
+    )]
+    #[non_exhaustive]
+    NoSuchDevice { ordinal: usize, count: usize },
+
+    /// An argument or a setting is out of range.
+    #[error("{what}: {problem}")]
+    #[non_exhaustive]
+    InvalidArgument { what: &'static str, problem: String },
+
+    /// Two operands that must be equally long are not. Nothing was written.
+    #[error(
+        "the source has {source_len} elements but the destination has {destination_len}; slice the longer one"
+    )]
+    #[non_exhaustive]
+    LengthMismatch { source_len: usize, destination_len: usize },
+
+    /// A range does not lie within its buffer.
+    #[error("the range {start}..{end} does not fit {len} elements; it needs start <= end <= {len}")]
+    #[non_exhaustive]
+    OutOfBounds { start: usize, end: usize, len: usize },
+
+    /// Something from one device was used on another.
+    #[error("this {what} belongs to another device; create it on the device that uses it")]
+    #[non_exhaustive]
+    WrongDevice { what: &'static str },
+
+    /// The device has too little free memory.
+    #[error(
+        "the device can't allocate {requested} bytes, with {free} free; drop other buffers, or move the data in chunks with a Pipeline"
+    )]
+    #[non_exhaustive]
+    OutOfDeviceMemory { requested: usize, free: usize },
+
+    /// The host has too little free memory.
+    #[error("the host can't allocate {requested} bytes; work on smaller parts")]
+    #[non_exhaustive]
+    OutOfHostMemory { requested: usize },
+
+    /// A pinned buffer would exceed the budget for pinned memory.
+    #[error(
+        "can't pin {requested} more bytes: {in_use} are in use of the {limit} that the budget leaves for buffers; drop pinned buffers, raise DeviceBuilder::pinned_budget, or use ordinary memory"
+    )]
+    #[non_exhaustive]
+    PinnedBudgetExceeded { requested: usize, in_use: usize, limit: usize },
+
+    /// The driver or the system would not pin memory.
+    #[error(
+        "pinning {requested} bytes was refused ({reason}); use ordinary memory, which needs little or none"
+    )]
+    #[non_exhaustive]
+    PinningRefused { requested: usize, reason: String },
+
+    /// One row of a pipeline's operands exceeds its device-memory budget.
+    #[error(
+        "a chunk needs {needed} bytes of device memory but the budget is {budget}; raise the budget, or use shorter chunks or rows"
+    )]
+    #[non_exhaustive]
+    ChunkTooLarge { needed: usize, budget: usize },
+
+    /// This device can't do what was asked.
+    #[error("{what} is not possible on this device; {remedy}")]
+    #[non_exhaustive]
+    Unsupported { what: &'static str, remedy: &'static str },
+
+    /// NVRTC, which compiles CUDA source, could not be loaded.
+    #[error(
+        "can't compile CUDA source without NVRTC ({reason}); install the CUDA toolkit, set GPUFERRY_NVRTC to the path of libnvrtc.so, or load PTX instead"
+    )]
+    #[non_exhaustive]
+    NoCompiler { reason: String },
+
+    /// CUDA source did not compile, or PTX or a cubin did not load.
+    #[error("{what}:\n{log}")]
+    #[non_exhaustive]
+    Compile { what: String, log: String },
+
+    /// A module has no kernel of this name.
+    #[error("the module has no kernel `{name}`; it has [{}]", .available.join(", "))]
+    #[non_exhaustive]
+    NoSuchKernel { name: String, available: Vec<String> },
+
+    /// A kernel faulted or the device failed. Every later call on it gives this error.
+    #[error("the device is lost: {cause}; mend the kernel at fault and restart the process")]
+    #[non_exhaustive]
+    DeviceLost { cause: String },
+
+    /// A driver call failed for a reason that has no variant of its own.
+    #[error("{call} failed with code {code}: {description}")]
+    #[non_exhaustive]
+    Driver { call: &'static str, code: i32, description: String },
+
+    /// A thread that the device can't do without failed to start.
+    #[error(
+        "can't start a thread ({reason}); raise the process's thread limit, or use fewer streams"
+    )]
+    #[non_exhaustive]
+    NoThread { reason: String },
+
+    /// The caller's own error, passed through a scope or a pipeline. See [`Error::user`].
+    #[error(transparent)]
+    User(Arc<dyn std::error::Error + Send + Sync>),
+}
+
+impl Error {
+    /// Wraps an error of your own, to return it from a closure that gpuferry calls.
+    pub fn user(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::User(error.into().into())
+    }
+
+    pub(crate) fn invalid(what: &'static str, problem: impl Into<String>) -> Self {
+        Self::InvalidArgument { what, problem: problem.into() }
+    }
+
+    /// A lost device runs nothing more, so this error also proves that its work has ended.
+    pub(crate) fn is_device_lost(&self) -> bool {
+        matches!(self, Self::DeviceLost { .. })
+    }
+}
+
+pub(crate) fn check_lengths(source_len: usize, destination_len: usize) -> Result<()> {
+    if source_len == destination_len {
+        return Ok(());
+    }
+    Err(Error::LengthMismatch { source_len, destination_len })
+}
+
+/// The size of `len` elements, if a Rust allocation could have it.
+pub(crate) fn byte_size<T>(len: usize) -> Result<usize> {
+    std::alloc::Layout::array::<T>(len).map(|layout| layout.size()).map_err(|_| {
+        let size = size_of::<T>();
+        Error::invalid(
+            "length",
+            format!("{len} elements of {size} bytes exceed the address space; ask for fewer"),
+        )
+    })
+}

@@ -1,0 +1,65 @@
+//! Pauses between the polls of a waiting thread.
+#![forbid(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+
+/// Waking a sleeping thread takes about as long as a slice, so short waits spin.
+const SPIN: Duration = Duration::from_micros(500);
+const LONGEST_NAP: Duration = Duration::from_millis(2);
+
+/// Spins at first, then naps for a small share of the time already waited.
+/// `Thread::unpark` cuts a nap short.
+pub(crate) struct Backoff {
+    since: Instant,
+}
+
+impl Backoff {
+    pub(crate) fn new() -> Self {
+        Self { since: Instant::now() }
+    }
+
+    pub(crate) fn pause(&self) {
+        let waited = self.since.elapsed();
+        if waited < SPIN {
+            spin();
+        } else {
+            std::thread::park_timeout((waited / 16).min(LONGEST_NAP));
+        }
+    }
+}
+
+/// Passes a microsecond or two, and gives way if the thread we wait for needs this core.
+pub(crate) fn spin() {
+    for _ in 0..16 {
+        std::hint::spin_loop();
+    }
+    std::thread::yield_now();
+}
+
+/// A mutex for sections of microseconds that many busy threads enter. It spins for longer than an
+/// ordinary one, since a thread that sleeps on it would hold up all behind it while it wakes.
+#[derive(Default)]
+pub(crate) struct BusyMutex<T>(Mutex<T>);
+
+impl<T> BusyMutex<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(Mutex::new(value))
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        const ATTEMPTS: usize = 4000;
+        for _ in 0..ATTEMPTS {
+            if let Some(guard) = self.0.try_lock() {
+                return guard;
+            }
+            std::hint::spin_loop();
+        }
+        self.0.lock()
+    }
+
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        self.0.try_lock()
+    }
+}

@@ -1,0 +1,145 @@
+//! AVX2 and AVX-512 copy loops. One core's rate is bound by how many cache misses it keeps in
+//! flight, and the hardware prefetcher stops at each page. So the loops work on blocks of four
+//! pages, side by side, and prefetch the next block.
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+use std::ptr::copy_nonoverlapping;
+
+use super::Stores;
+use crate::host::pages::PAGE;
+
+const LINE: usize = 64;
+const PAGES: usize = 4;
+const BLOCK: usize = PAGES * PAGE;
+/// How far ahead a cached copy asks for ownership of its destination.
+const OWN_AHEAD: usize = 8 * LINE;
+
+/// A loop that this processor can run.
+#[derive(Clone, Copy)]
+pub(super) struct VectorLoop(unsafe fn(*const u8, *mut u8, usize));
+
+/// The fastest first.
+pub(super) fn loops(stores: Stores) -> impl Iterator<Item = VectorLoop> {
+    let candidates = match stores {
+        Stores::Plain => None,
+        Stores::Cached => Some([VectorLoop(avx512::<false>), VectorLoop(avx2::<false>)]),
+        Stores::Streaming => Some([VectorLoop(avx512::<true>), VectorLoop(avx2::<true>)]),
+    };
+    let supported = [is_x86_feature_detected!("avx512f"), is_x86_feature_detected!("avx2")];
+    candidates
+        .into_iter()
+        .flatten()
+        .zip(supported)
+        .filter_map(|(candidate, supported)| supported.then_some(candidate))
+}
+
+impl VectorLoop {
+    /// # Safety
+    /// As for [`copy_nonoverlapping`].
+    pub(super) unsafe fn copy(self, source: *const u8, destination: *mut u8, len: usize) {
+        let head = (destination.addr().wrapping_neg() % LINE).min(len);
+        let body = (len - head) / BLOCK * BLOCK;
+        let tail = head + body;
+        // SAFETY: the three parts tile `0..len`, `head` aligns the body, and `loops` gives out only
+        // what the processor supports.
+        unsafe {
+            copy_nonoverlapping(source, destination, head);
+            self.0(source.add(head), destination.add(head), body);
+            copy_nonoverlapping(source.add(tail), destination.add(tail), len - tail);
+        }
+    }
+}
+
+/// Calls `copy_line` with the offset of each line in `len` bytes, which are whole blocks.
+#[inline(always)]
+fn for_each_line<const STREAMING: bool>(
+    source: *const u8,
+    destination: *mut u8,
+    len: usize,
+    copy_line: impl Fn(usize),
+) {
+    for block in (0..len).step_by(BLOCK) {
+        for column in (0..PAGE).step_by(LINE) {
+            for page in 0..PAGES {
+                let at = block + page * PAGE + column;
+                // SAFETY: a prefetch never faults and changes no memory, whatever the address.
+                unsafe {
+                    _mm_prefetch::<_MM_HINT_T1>(source.wrapping_add(at + BLOCK).cast());
+                    if !STREAMING && column + OWN_AHEAD < PAGE {
+                        asm!("prefetchw [{}]", in(reg) destination.wrapping_add(at + OWN_AHEAD), options(readonly, nostack, preserves_flags));
+                    }
+                }
+                copy_line(at);
+            }
+        }
+    }
+    if STREAMING {
+        // SAFETY: every x86-64 processor has it. It orders the streaming stores before later ones.
+        unsafe { _mm_sfence() };
+    }
+}
+
+/// # Safety
+/// As for [`copy_nonoverlapping`]; `destination` is aligned to a line, and `len` is whole blocks.
+#[target_feature(enable = "avx2")]
+unsafe fn avx2<const STREAMING: bool>(source: *const u8, destination: *mut u8, len: usize) {
+    // SAFETY: each line lies within both ranges, and is aligned in the destination.
+    for_each_line::<STREAMING>(source, destination, len, |line| unsafe {
+        for at in [line, line + LINE / 2] {
+            let (half, place) =
+                (_mm256_loadu_si256(source.add(at).cast()), destination.add(at).cast());
+            if STREAMING {
+                _mm256_stream_si256(place, half)
+            } else {
+                _mm256_store_si256(place, half)
+            }
+        }
+    });
+}
+
+/// # Safety
+/// As for [`avx2`].
+#[target_feature(enable = "avx512f")]
+unsafe fn avx512<const STREAMING: bool>(source: *const u8, destination: *mut u8, len: usize) {
+    // SAFETY: as in `avx2`.
+    for_each_line::<STREAMING>(source, destination, len, |at| unsafe {
+        let (line, place) = (_mm512_loadu_si512(source.add(at).cast()), destination.add(at).cast());
+        if STREAMING { _mm512_stream_si512(place, line) } else { _mm512_store_si512(place, line) }
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_loop_copies_exactly_its_range_at_any_alignment() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut source = vec![0; 5 * BLOCK];
+        random.fill(&mut source);
+        for vector_loop in loops(Stores::Cached).chain(loops(Stores::Streaming)) {
+            for blocks in (0..400).map(|case| case % 4) {
+                let (from, to, len) = (
+                    random.usize(..200),
+                    random.usize(..200),
+                    blocks * BLOCK + random.usize(..200),
+                );
+                let mut destination = vec![0; source.len()];
+                // SAFETY: both ranges lie within their vectors.
+                unsafe {
+                    vector_loop.copy(source[from..].as_ptr(), destination[to..].as_mut_ptr(), len)
+                };
+                assert!(
+                    destination
+                        == [
+                            &vec![0; to],
+                            &source[from..from + len],
+                            &vec![0; source.len() - to - len]
+                        ]
+                        .concat()
+                );
+            }
+        }
+    }
+}

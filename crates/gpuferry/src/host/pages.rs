@@ -1,0 +1,83 @@
+//! Anonymous memory, on huge pages where the system grants them: they fault in and register
+//! with the driver many times faster than small ones.
+
+use memmap2::{MmapMut, MmapRaw};
+
+use crate::error::{Error, Result};
+
+pub(crate) const PAGE: usize = 4 << 10;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+/// Below this share, starting a thread costs more than it saves.
+const LEAST_PER_THREAD: usize = 4 * HUGE_PAGE;
+
+/// Page-aligned memory that starts as zeros.
+pub(crate) struct Pages {
+    mapping: MmapRaw,
+    skipped: usize,
+    len: usize,
+}
+
+impl Pages {
+    pub(crate) fn new(len: usize) -> Result<Self> {
+        // The slack is never touched, so it takes address space only.
+        let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { 1 };
+        let mapping = MmapMut::map_anon(len.saturating_add(alignment - 1));
+        let mapping = mapping.map_err(|_| Error::OutOfHostMemory { requested: len })?;
+        let start = mapping.as_ptr().addr();
+        let pages = Self {
+            mapping: mapping.into(),
+            skipped: start.next_multiple_of(alignment) - start,
+            len,
+        };
+        advise_huge(pages.as_ptr(), len);
+        Ok(pages)
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.mapping.as_mut_ptr().wrapping_add(self.skipped)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Faults every page in. The contents stay zero.
+    pub(crate) fn touch(&mut self, threads: usize) {
+        // SAFETY: the range lies in the mapping, is initialised, and `&mut self` makes it ours.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) };
+        in_parallel(bytes, threads, |part| {
+            for byte in part.iter_mut().step_by(PAGE) {
+                // SAFETY: it comes from a `&mut`. Volatile, since the value doesn't change.
+                unsafe { std::ptr::write_volatile(byte, 0) };
+            }
+        });
+    }
+}
+
+/// Asks for huge pages wherever one fits whole in the range.
+pub(crate) fn advise_huge(start: *mut u8, len: usize) {
+    let skipped = start.addr().next_multiple_of(HUGE_PAGE) - start.addr();
+    let whole = len.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if whole > 0 {
+        #[cfg(target_os = "linux")]
+        // SAFETY: this advice changes no contents and no permissions, whatever the range.
+        unsafe {
+            libc::madvise(start.wrapping_add(skipped).cast(), whole, libc::MADV_HUGEPAGE);
+        }
+    }
+}
+
+/// Runs `work` over all of `bytes`, part by part, on as many of `threads` as can be started.
+pub(crate) fn in_parallel(bytes: &mut [u8], threads: usize, work: impl Fn(&mut [u8]) + Sync) {
+    let threads = threads.min(bytes.len() / LEAST_PER_THREAD);
+    let parts = parking_lot::Mutex::new(bytes.chunks_mut(HUGE_PAGE));
+    let next_part = || parts.lock().next();
+    let work_through = || std::iter::from_fn(next_part).for_each(&work);
+    std::thread::scope(|scope| {
+        for _ in 1..threads {
+            // The others take over the share of a thread that fails to start.
+            let _ = std::thread::Builder::new().spawn_scoped(scope, work_through);
+        }
+        work_through();
+    });
+}

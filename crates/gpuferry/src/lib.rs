@@ -1,0 +1,50 @@
+//! Moves ordinary host memory to and from an NVIDIA GPU at the speed of the link, overlaps the
+//! moves with kernels, and keeps safe code from racing a copy.
+//!
+//! ```
+//! let gpu = gpuferry::Device::auto()?;
+//! let stream = gpu.stream()?;
+//! let samples = vec![1.0f32, 2.0, 3.0];
+//! let on_gpu = stream.upload(&samples)?;
+//! assert_eq!(stream.download(&on_gpu)?, samples);
+//! # Ok::<(), gpuferry::Error>(())
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Open a GPU, or the CPU device | [`Device`] |
+//! | Copy and wait | [`Stream::upload`], [`Stream::download`], [`Stream::copy`] |
+//! | Copy without waiting | [`Stream::scope`], with a [`PinnedBuffer`] |
+//! | Run a kernel | [`Device::compile`], [`Device::load_ptx`], [`Kernel::from_fn`], [`Stream::launch`] |
+//! | Overlap upload, kernel and download | [`Pipeline`] |
+//!
+//! The driver is loaded at run time, so no CUDA toolkit is needed to build or to run.
+
+mod backend;
+mod device;
+mod error;
+mod host;
+mod info;
+mod kernel;
+mod memory;
+mod order;
+mod pipeline;
+mod stream;
+mod transfer;
+
+pub use bytemuck::Pod;
+
+pub use crate::device::{Device, DeviceBuilder, DeviceSelector, MemoryStats};
+pub use crate::error::{Error, Result};
+pub use crate::info::{DeviceInfo, DeviceKind, Version};
+pub use crate::kernel::{
+    AddKernel, Addable, CopyKernel, CudaSource, Dimensions, Kernel, KernelCall, Launch, Module,
+};
+pub use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut, PinnedBuffer};
+pub use crate::pipeline::{Chunk, Pipeline, PipelineSummary};
+pub use crate::stream::{Event, Scope, Stream, StreamBuilder};
+pub use crate::transfer::{CopyReport, Destination, Route, RouteChoice, Source};
+
+#[cfg(doctest)]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+struct Readme;

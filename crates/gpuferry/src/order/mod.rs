@@ -1,0 +1,35 @@
+//! Ordering between streams, and between work and the release of what it uses.
+//!
+//! Every asynchronous operation is followed by a [`Fence`]. Each allocation's [`Tracker`] keeps
+//! the fences of its pending reads and writes by byte range, and a [`Queue`] waits for those that
+//! conflict before it takes an operation. No lock spans those steps: for the length of the call
+//! the caller holds a Rust borrow of the range, which excludes conflicting submissions.
+#![forbid(unsafe_code)]
+
+mod deferred;
+mod fence;
+mod queue;
+mod spare;
+mod tracker;
+
+pub(crate) use self::deferred::Deferred;
+pub(crate) use self::fence::Fence;
+pub(crate) use self::queue::Queue;
+pub(crate) use self::spare::{Lease, SpareQueues};
+pub(crate) use self::tracker::{Region, Tracker, Use};
+
+use crate::error::Result;
+
+/// Takes the outcome of a wait for work that uses borrowed memory. If the outcome doesn't prove
+/// that the work has ended, the borrow may not end either, and only aborting prevents that.
+fn insist(waited: Result<()>) -> Result<()> {
+    if let Err(error) = &waited
+        && !error.is_device_lost()
+    {
+        eprintln!(
+            "gpuferry: aborting, since a copy of borrowed memory may still be running: {error}"
+        );
+        std::process::abort();
+    }
+    waited
+}

@@ -1,0 +1,164 @@
+//! What a pipeline's closure gets.
+#![forbid(unsafe_code)]
+
+use std::any::{TypeId, type_name};
+use std::cell::Cell;
+use std::fmt;
+use std::ops::Range;
+
+use bytemuck::Pod;
+
+use super::operand::{Operand, Role};
+use super::plan::Plan;
+use crate::error::{Error, Result};
+use crate::kernel::{AddKernel, Addable, CopyKernel};
+use crate::memory::{DeviceView, DeviceViewMut, Elements};
+use crate::order::Region;
+use crate::stream::Stream;
+
+/// Some rows of each of a [`Pipeline`](crate::Pipeline)'s operands, in device memory.
+///
+/// Inputs, outputs and in-place operands are each numbered from 0, in the order in which they were
+/// added. Ask for one with the element type that it was added with.
+pub struct Chunk<'a> {
+    index: usize,
+    rows: Range<usize>,
+    stream: &'a Stream,
+    berth: Region<'a>,
+    operands: &'a [Operand],
+    plan: &'a Plan,
+    /// Which operands have been handed out as exclusive views.
+    taken: Vec<Cell<bool>>,
+}
+
+impl<'a> Chunk<'a> {
+    pub(super) fn new(
+        index: usize,
+        stream: &'a Stream,
+        berth: Region<'a>,
+        operands: &'a [Operand],
+        plan: &'a Plan,
+    ) -> Self {
+        Self {
+            index,
+            rows: plan.rows_of(index),
+            stream,
+            berth,
+            operands,
+            plan,
+            taken: vec![Cell::new(false); operands.len()],
+        }
+    }
+
+    /// This chunk's number, from 0.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// The number of rows before this chunk.
+    pub fn offset(&self) -> usize {
+        self.rows.start
+    }
+
+    /// The number of rows in this chunk, which is at least one.
+    #[allow(clippy::len_without_is_empty, reason = "no chunk is empty")]
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// The stream for this chunk's work. It is the same for every chunk of a run.
+    pub fn stream(&self) -> &Stream {
+        self.stream
+    }
+
+    /// This chunk of an input.
+    pub fn input<T: Pod>(&self, index: usize) -> Result<DeviceView<'_, T>> {
+        self.elements(Role::Input, index).map(DeviceView)
+    }
+
+    /// This chunk of an output. Each can be had once for a chunk.
+    pub fn output<T: Pod>(&self, index: usize) -> Result<DeviceViewMut<'_, T>> {
+        self.elements(Role::Output, index).map(DeviceViewMut)
+    }
+
+    /// This chunk of an in-place operand. Each can be had once for a chunk.
+    pub fn in_place<T: Pod>(&self, index: usize) -> Result<DeviceViewMut<'_, T>> {
+        self.elements(Role::InPlace, index).map(DeviceViewMut)
+    }
+
+    fn elements<T: Pod>(&self, role: Role, index: usize) -> Result<Elements<'_, T>> {
+        let position = self.position(role, index)?;
+        let (operand, name) = (&self.operands[position], role.name());
+        if operand.element_type != TypeId::of::<T>() {
+            let problem = format!(
+                "{name} {index} holds {0}, not {1}; ask for {0} and cast the view",
+                operand.element_name,
+                type_name::<T>()
+            );
+            return Err(Error::invalid("chunk", problem));
+        }
+        Ok(Elements::new(self.take(position)?, self.len() * self.plan.places[position].row_len))
+    }
+
+    fn bytes(&self, role: Role, index: usize) -> Result<Elements<'_, u8>> {
+        let region = self.take(self.position(role, index)?)?;
+        Ok(Elements::new(region, region.bytes))
+    }
+
+    fn position(&self, role: Role, index: usize) -> Result<usize> {
+        let positions =
+            (0..self.operands.len()).filter(|&position| self.operands[position].role == role);
+        positions.clone().nth(index).ok_or_else(|| {
+            Error::invalid(
+                "chunk",
+                format!(
+                    "there is no {} {index}, as the pipeline has {}; add it",
+                    role.name(),
+                    positions.count()
+                ),
+            )
+        })
+    }
+
+    fn take(&self, position: usize) -> Result<Region<'_>> {
+        let role = self.operands[position].role;
+        if role != Role::Input && self.taken[position].replace(true) {
+            return Err(Error::invalid(
+                "chunk",
+                format!(
+                    "this {} was taken already; keep the first view and reborrow it",
+                    role.name()
+                ),
+            ));
+        }
+        let place = self.plan.places[position];
+        Ok(self.berth.part(place.offset, self.len() * place.row_bytes))
+    }
+}
+
+impl fmt::Debug for Chunk<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Chunk")
+            .field("index", &self.index)
+            .field("rows", &self.rows)
+            .finish_non_exhaustive()
+    }
+}
+
+impl<T: Addable> AddKernel<T> {
+    /// Adds a chunk's inputs 0 and 1 into its output 0.
+    pub fn launch(&self, chunk: &Chunk<'_>) -> Result<()> {
+        self.launch_on(chunk.stream(), chunk.input(0)?, chunk.input(1)?, chunk.output(0)?)
+    }
+}
+
+impl CopyKernel {
+    /// Copies the bytes of a chunk's input 0 to its output 0.
+    pub fn launch(&self, chunk: &Chunk<'_>) -> Result<()> {
+        self.launch_on(
+            chunk.stream(),
+            DeviceView(chunk.bytes(Role::Input, 0)?),
+            DeviceViewMut(chunk.bytes(Role::Output, 0)?),
+        )
+    }
+}

@@ -1,0 +1,70 @@
+//! One host array of a pipeline.
+#![forbid(unsafe_code)]
+
+use std::any::{TypeId, type_name};
+
+use crate::backend::{Backend, Direction, RawCopy};
+use crate::transfer::{Route, RouteChoice, Waiting, choose_route};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Input,
+    Output,
+    InPlace,
+}
+
+impl Role {
+    pub(super) fn is_uploaded(self) -> bool {
+        self != Self::Output
+    }
+
+    pub(super) fn is_downloaded(self) -> bool {
+        self != Self::Input
+    }
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Input => "input",
+            Self::Output => "output",
+            Self::InPlace => "in-place operand",
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Operand {
+    pub(super) role: Role,
+    pub(super) address: usize,
+    pub(super) len: usize,
+    pub(super) element_bytes: usize,
+    pub(super) element_type: TypeId,
+    pub(super) element_name: &'static str,
+}
+
+impl Operand {
+    pub(super) fn new<T: 'static>(role: Role, values: *const [T]) -> Self {
+        Self {
+            role,
+            address: values.expose_provenance(),
+            len: values.len(),
+            element_bytes: size_of::<T>(),
+            element_type: TypeId::of::<T>(),
+            element_name: type_name::<T>(),
+        }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.len * self.element_bytes
+    }
+
+    /// One route serves all its chunks, and both directions.
+    pub(super) fn route(&self, choice: RouteChoice, backend: &dyn Backend) -> Route {
+        let whole = RawCopy {
+            direction: Direction::Upload,
+            source: self.address,
+            destination: 0,
+            bytes: self.bytes(),
+        };
+        choose_route(backend, whole, choice, Waiting::OnlyIfNeeded)
+    }
+}

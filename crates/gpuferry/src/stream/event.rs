@@ -1,0 +1,70 @@
+//! Timed points in a stream's work.
+#![forbid(unsafe_code)]
+
+use std::fmt;
+use std::time::Duration;
+
+use super::Stream;
+use crate::backend::{EventHandle, SharedBackend, callback, check_same_device};
+use crate::error::Result;
+
+/// A point in a stream's work, and the time at which the device passes it.
+///
+/// The only way to get one is [`Stream::record`], so there is no event that was never recorded.
+pub struct Event {
+    handle: EventHandle,
+    backend: SharedBackend,
+}
+
+impl Stream {
+    /// Marks the point after everything that is queued on this stream so far.
+    pub fn record(&self) -> Result<Event> {
+        callback::forbid()?;
+        let backend = self.queue.backend().clone();
+        let event = Event { handle: backend.create_event(true)?, backend };
+        event.backend.record_event(event.handle, self.queue.handle())?;
+        Ok(event)
+    }
+
+    /// Holds this stream's later work back until `event` is complete. The host doesn't wait.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        callback::forbid()?;
+        check_same_device(self.queue.backend(), &event.backend, "event")?;
+        event.backend.wait_event(self.queue.handle(), event.handle)
+    }
+}
+
+impl Event {
+    /// Whether the work before this point has ended. It doesn't wait.
+    pub fn is_complete(&self) -> Result<bool> {
+        callback::forbid()?;
+        self.backend.query_event(self.handle)
+    }
+
+    /// Waits for the work before this point.
+    pub fn synchronize(&self) -> Result<()> {
+        callback::forbid()?;
+        self.backend.synchronize_event(self.handle)
+    }
+
+    /// Waits for both events, and gives the device's time between them, or zero if `earlier` was
+    /// passed later. A GPU's resolution is about half a microsecond.
+    pub fn elapsed_since(&self, earlier: &Self) -> Result<Duration> {
+        check_same_device(&self.backend, &earlier.backend, "event")?;
+        earlier.synchronize()?;
+        self.synchronize()?;
+        self.backend.elapsed(earlier.handle, self.handle)
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        self.backend.destroy_event(self.handle);
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Event({:#x})", self.handle.0)
+    }
+}

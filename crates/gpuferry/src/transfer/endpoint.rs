@@ -1,0 +1,91 @@
+//! What a copy can read and write.
+#![forbid(unsafe_code)]
+
+use bytemuck::Pod;
+
+use crate::backend::Access;
+use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut, Elements, PinnedBuffer};
+use crate::order::{Region, Tracker, Use};
+
+/// One side of a copy, valid for `'a`. Users can't name it, which seals the traits that return it.
+#[allow(missing_debug_implementations, reason = "it is not exported")]
+pub struct Endpoint<'a> {
+    pub(super) address: usize,
+    pub(super) len: usize,
+    pub(super) bytes: usize,
+    /// `None` for host memory.
+    tracker: Option<&'a Tracker>,
+}
+
+impl<'a> Endpoint<'a> {
+    fn reading<T>(slice: &'a [T]) -> Self {
+        Self {
+            address: slice.as_ptr().expose_provenance(),
+            len: slice.len(),
+            bytes: size_of_val(slice),
+            tracker: None,
+        }
+    }
+
+    pub(crate) fn writing<T>(slice: &'a mut [T]) -> Self {
+        let (len, bytes) = (slice.len(), size_of_val(slice));
+        Self { address: slice.as_mut_ptr().expose_provenance(), len, bytes, tracker: None }
+    }
+
+    fn on_device<T>(Elements { region, len, .. }: Elements<'a, T>) -> Self {
+        Self { address: region.address, len, bytes: region.bytes, tracker: Some(region.tracker) }
+    }
+
+    pub(super) fn used(&self, access: Access) -> Option<Use<'a>> {
+        self.tracker.map(|tracker| {
+            Region { tracker, address: self.address, bytes: self.bytes }.used(access)
+        })
+    }
+}
+
+/// Memory that a copy can read: `&[T]`, `&[T; N]`, `&Vec<T>`, `&PinnedBuffer<T>`,
+/// `&DeviceBuffer<T>` or a view.
+///
+/// Host memory stays borrowed for `'host`. Device memory is borrowed only for the call.
+pub trait Source<'host, T: Pod> {
+    #[doc(hidden)]
+    fn endpoint(&self) -> Endpoint<'_>;
+}
+
+/// Memory that a copy can write: `&mut [T]`, `&mut [T; N]`, `&mut Vec<T>`,
+/// `&mut PinnedBuffer<T>`, `&mut DeviceBuffer<T>` or an exclusive view.
+///
+/// Host memory stays borrowed for `'host`. Device memory is borrowed only for the call.
+pub trait Destination<'host, T: Pod> {
+    #[doc(hidden)]
+    fn endpoint(&mut self) -> Endpoint<'_>;
+}
+
+macro_rules! host_endpoints {
+    ($($owner:ty $(where $n:ident)?),*) => {$(
+        impl<'host, 'borrow: 'host, T: Pod $(, const $n: usize)?> Source<'host, T> for &'borrow $owner {
+            fn endpoint(&self) -> Endpoint<'_> {
+                Endpoint::reading(&self[..])
+            }
+        }
+
+        impl<'host, 'borrow: 'host, T: Pod $(, const $n: usize)?> Destination<'host, T> for &'borrow mut $owner {
+            fn endpoint(&mut self) -> Endpoint<'_> {
+                Endpoint::writing(&mut self[..])
+            }
+        }
+    )*};
+}
+host_endpoints!([T], [T; N] where N, Vec<T>, PinnedBuffer<T>);
+
+macro_rules! device_endpoints {
+    ($side:ident($receiver:ty): $($memory:ty),*) => {$(
+        impl<T: Pod> $side<'_, T> for $memory {
+            fn endpoint(self: $receiver) -> Endpoint<'_> {
+                Endpoint::on_device(self.elements())
+            }
+        }
+    )*};
+}
+device_endpoints!(Source(&Self): &DeviceBuffer<T>, DeviceView<'_, T>, &DeviceView<'_, T>, &DeviceViewMut<'_, T>);
+device_endpoints!(Destination(&mut Self): &mut DeviceBuffer<T>, DeviceViewMut<'_, T>, &mut DeviceViewMut<'_, T>);

@@ -1,0 +1,147 @@
+//! Host copies that wait for hands, and the seats of the workers that watch for them.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
+
+use super::slicing::Slicing;
+use crate::backend::RawCopy;
+use crate::host;
+use crate::host::backoff::BusyMutex;
+use crate::host::copy::Stores;
+
+/// A copy between a slot and the user's memory, which threads take in pieces.
+pub(super) struct Batch {
+    copy: RawCopy,
+    slicing: Slicing,
+    /// Bytes before this offset have been claimed. It may run past the end.
+    claimed: AtomicUsize,
+    uncopied: AtomicUsize,
+}
+
+impl Batch {
+    fn copy_piece(&self, stores: Stores) -> bool {
+        let offset = self.claimed.fetch_add(self.slicing.piece_bytes, Ordering::Relaxed);
+        let bytes = self.slicing.piece_bytes.min(self.copy.bytes.saturating_sub(offset));
+        if bytes > 0 {
+            let (source, destination) = (self.copy.source + offset, self.copy.destination + offset);
+            // SAFETY: the piece is ours alone, and the batch can't end before we subtract it.
+            unsafe { host::copy::copy(source as *const u8, destination as *mut u8, bytes, stores) };
+            self.uncopied.fetch_sub(bytes, Ordering::Release);
+        }
+        bytes > 0
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.uncopied.load(Ordering::Acquire) == 0
+    }
+
+    fn is_claimed(&self) -> bool {
+        self.claimed.load(Ordering::Relaxed) >= self.copy.bytes
+    }
+}
+
+pub(super) struct Board {
+    /// The oldest first.
+    batches: BusyMutex<VecDeque<Arc<Batch>>>,
+    /// Changes when there is news, so that a worker can watch without the lock.
+    news: AtomicU64,
+    /// How many workers the latest news was for.
+    called: AtomicUsize,
+    /// Whether filled slots are queuing up for the link.
+    pub(super) uploads_back_up: AtomicBool,
+    seats: Vec<Seat>,
+}
+
+#[derive(Default)]
+struct Seat {
+    thread: OnceLock<Thread>,
+    /// Whoever clears this unparks the thread.
+    asleep: AtomicBool,
+}
+
+impl Board {
+    pub(super) fn new(seats: usize) -> Self {
+        Self {
+            batches: BusyMutex::default(),
+            news: AtomicU64::new(0),
+            called: AtomicUsize::new(0),
+            uploads_back_up: AtomicBool::new(false),
+            seats: (0..seats).map(|_| Seat::default()).collect(),
+        }
+    }
+
+    pub(super) fn seats(&self) -> usize {
+        self.seats.len()
+    }
+
+    /// # Safety
+    /// Both ranges are host memory, valid, disjoint and undisturbed until the batch has ended.
+    pub(super) unsafe fn post(&self, copy: RawCopy, slicing: Slicing) -> Arc<Batch> {
+        let batch = Arc::new(Batch {
+            copy,
+            slicing,
+            claimed: AtomicUsize::new(0),
+            uncopied: AtomicUsize::new(copy.bytes),
+        });
+        self.batches.lock().push_back(batch.clone());
+        self.rouse(slicing.helpers);
+        batch
+    }
+
+    /// The oldest batch with pieces left that wants at least `helpers` helpers. Small copies want
+    /// few, so they stay on the same few warm cores.
+    pub(super) fn next_batch(&self, helpers: usize) -> Option<Arc<Batch>> {
+        let mut batches = self.batches.lock();
+        batches.retain(|batch| !batch.is_claimed());
+        batches.iter().find(|batch| batch.slicing.helpers >= helpers).cloned()
+    }
+
+    /// Returns false if no piece is left.
+    pub(super) fn copy_piece(&self, batch: &Batch) -> bool {
+        batch.copy_piece(batch.slicing.stores(self.uploads_back_up.load(Ordering::Relaxed)))
+    }
+
+    pub(super) fn news(&self) -> u64 {
+        self.news.load(Ordering::SeqCst)
+    }
+
+    /// Makes the first `helpers` workers look for work.
+    pub(super) fn rouse(&self, helpers: usize) {
+        if helpers > 0 {
+            self.called.store(helpers, Ordering::Relaxed);
+            self.news.fetch_add(1, Ordering::SeqCst);
+            self.wake(helpers);
+        }
+    }
+
+    /// Sleeps unless there has been news since `seen`.
+    ///
+    /// This sets `asleep` and then reads `news`; `rouse` writes `news` and then reads `asleep`. All
+    /// four are sequentially consistent, so at least one thread sees the other's write.
+    pub(super) fn sleep(&self, seat: usize, seen: u64) {
+        let Seat { thread, asleep } = &self.seats[seat];
+        thread.get_or_init(std::thread::current);
+        asleep.store(true, Ordering::SeqCst);
+        if self.news() != seen {
+            return asleep.store(false, Ordering::SeqCst);
+        }
+        while asleep.load(Ordering::SeqCst) {
+            std::thread::park();
+        }
+        // Each wake-up is a system call, so those who are up help to wake the rest.
+        self.wake(self.called.load(Ordering::Relaxed));
+    }
+
+    fn wake(&self, helpers: usize) {
+        for Seat { thread, asleep } in &self.seats[..helpers] {
+            if asleep.load(Ordering::SeqCst)
+                && asleep.swap(false, Ordering::SeqCst)
+                && let Some(thread) = thread.get()
+            {
+                thread.unpark();
+            }
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! Takes each slice through its slot: host then device for an upload, the reverse for a download.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::board::{Batch, Board};
+use super::job::Job;
+use super::slots::{DOWNLOAD_SLOTS, Slot, Slots, UPLOAD_SLOTS};
+use crate::backend::{Direction, RawCopy, SharedBackend};
+use crate::error::{Error, Result};
+use crate::order::{Fence, Queue};
+
+/// With this many uploads queued, the link is behind the workers.
+const BACKLOG: usize = 2;
+
+pub(super) struct Ring {
+    pub(super) slots: Slots,
+    uploads: Lane,
+    downloads: Lane,
+}
+
+/// One direction of the link.
+struct Lane {
+    queue: Queue,
+    most_slots: usize,
+    /// The oldest first.
+    jobs: Vec<Progress>,
+    /// The oldest first.
+    passages: VecDeque<Passage>,
+}
+
+struct Progress {
+    job: Arc<Job>,
+    /// Bytes before this offset have been given a slot.
+    begun: usize,
+    pinning_refused: bool,
+    error: Option<Error>,
+}
+
+/// A slice with its slot. While one exists, its job has no outcome, so the job's memory is valid.
+struct Passage {
+    job: Arc<Job>,
+    range: Range<usize>,
+    slot: Slot,
+    stage: Stage,
+}
+
+enum Stage {
+    Waiting,
+    Host(Arc<Batch>),
+    Device(Fence),
+    Ended(Result<()>),
+}
+
+impl Ring {
+    pub(super) fn new(backend: &SharedBackend, slots: Slots) -> Result<Self> {
+        let lane = |most_slots| {
+            Queue::new(backend).map(|queue| Lane {
+                queue,
+                most_slots,
+                jobs: Vec::new(),
+                passages: VecDeque::new(),
+            })
+        };
+        Ok(Self { slots, uploads: lane(UPLOAD_SLOTS)?, downloads: lane(DOWNLOAD_SLOTS)? })
+    }
+
+    pub(super) fn admit(&mut self, job: Arc<Job>) {
+        let lane = if job.copy.direction == Direction::Upload {
+            &mut self.uploads
+        } else {
+            &mut self.downloads
+        };
+        lane.jobs.push(Progress { job, begun: 0, pinning_refused: false, error: None });
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        !(self.uploads.jobs.is_empty() && self.downloads.jobs.is_empty())
+    }
+
+    /// Does whatever can be done without waiting, and returns whether there was any.
+    pub(super) fn turn(&mut self, board: &Board) -> bool {
+        let progressed =
+            self.uploads.turn(&mut self.slots, board) | self.downloads.turn(&mut self.slots, board);
+        if progressed {
+            let on_link = self
+                .uploads
+                .passages
+                .iter()
+                .filter(|passage| matches!(passage.stage, Stage::Device(_)));
+            board.uploads_back_up.store(on_link.count() >= BACKLOG, Ordering::Relaxed);
+        }
+        progressed
+    }
+}
+
+impl Lane {
+    fn turn(&mut self, slots: &mut Slots, board: &Board) -> bool {
+        let mut progressed = self.advance(board);
+        self.retire(slots);
+        while self.passages.len() < self.most_slots && self.begin(slots, board) {
+            progressed = true;
+        }
+        progressed | self.end_jobs()
+    }
+
+    fn advance(&mut self, board: &Board) -> bool {
+        let mut progressed = false;
+        // The device ends its copies in order, so one that still runs answers for the later ones.
+        let mut device_is_busy = false;
+        for passage in &mut self.passages {
+            let outcome = match &passage.stage {
+                Stage::Host(batch) => batch.has_ended().then_some(Ok(())),
+                Stage::Device(fence) if !device_is_busy => fence.outcome(),
+                _ => None,
+            };
+            match outcome {
+                Some(Ok(())) => passage.step(&self.queue, board),
+                Some(failed) => passage.stage = Stage::Ended(failed),
+                None => {
+                    device_is_busy |= matches!(passage.stage, Stage::Device(_));
+                    continue;
+                }
+            }
+            progressed = true;
+        }
+        progressed
+    }
+
+    fn retire(&mut self, slots: &mut Slots) {
+        while let Some(index) =
+            self.passages.iter().position(|passage| matches!(passage.stage, Stage::Ended(_)))
+        {
+            let Some(Passage { job, slot, stage, .. }) = self.passages.remove(index) else { break };
+            slots.give_back(slot);
+            if let Stage::Ended(Err(error)) = stage
+                && let Some(progress) =
+                    self.jobs.iter_mut().find(|progress| Arc::ptr_eq(&progress.job, &job))
+            {
+                progress.error.get_or_insert(error);
+            }
+        }
+    }
+
+    /// Gives a slot to the oldest job of the thread that holds the fewest, so that threads share
+    /// the link while a pipeline's chunks keep their order.
+    fn begin(&mut self, slots: &mut Slots, board: &Board) -> bool {
+        let held = |job: &Job| {
+            self.passages.iter().filter(|passage| passage.job.owner.id() == job.owner.id()).count()
+        };
+        let waiting = self.jobs.iter_mut().filter(|progress| progress.wants_slot());
+        let Some(progress) = waiting.min_by_key(|progress| held(&progress.job)) else {
+            return false;
+        };
+        match slots.take() {
+            Ok(slot) => {
+                progress.pinning_refused |= matches!(slot, Slot::Ordinary(_));
+                let range = progress.begun..progress.job.slicing.end_of_slice(progress.begun);
+                assert!(range.len() <= slots.slot_bytes(), "slices are cut to fit a slot");
+                progress.begun = range.end;
+                let mut passage =
+                    Passage { job: progress.job.clone(), range, slot, stage: Stage::Waiting };
+                passage.step(&self.queue, board);
+                self.passages.push_back(passage);
+            }
+            Err(error) => progress.error = Some(error),
+        }
+        true
+    }
+
+    fn end_jobs(&mut self) -> bool {
+        let has_ended = |progress: &mut Progress| {
+            !progress.wants_slot()
+                && !self.passages.iter().any(|passage| Arc::ptr_eq(&passage.job, &progress.job))
+        };
+        let before = self.jobs.len();
+        for progress in self.jobs.extract_if(.., has_ended) {
+            progress.job.end(progress.error.map_or(Ok(progress.pinning_refused), Err));
+        }
+        self.jobs.len() < before
+    }
+}
+
+impl Progress {
+    fn wants_slot(&self) -> bool {
+        self.begun < self.job.copy.bytes && self.error.is_none() && !self.job.is_cancelled()
+    }
+}
+
+impl Passage {
+    /// Starts the stage after the one that has just ended.
+    fn step(&mut self, queue: &Queue, board: &Board) {
+        let RawCopy { direction, source, destination, .. } = self.job.copy;
+        let (offset, bytes, slot) = (self.range.start, self.range.len(), self.slot.address());
+        let (source, destination, by_host) = match (&self.stage, direction == Direction::Upload) {
+            (Stage::Waiting, upload) => (source + offset, slot, upload),
+            (Stage::Host(_), true) => (slot, destination + offset, false),
+            (Stage::Device(_), false) => (slot, destination + offset, true),
+            _ => return self.stage = Stage::Ended(Ok(())),
+        };
+        let copy = RawCopy { direction, source, destination, bytes };
+        // SAFETY: this passage keeps the job's memory valid and owns the slot, which is large enough,
+        // and it is retired only after the batch or the fence has ended.
+        self.stage = unsafe {
+            if by_host {
+                Stage::Host(board.post(copy, self.job.slicing))
+            } else {
+                queue
+                    .submit(&[], |backend, stream| backend.copy(copy, stream))
+                    .map_or_else(|error| Stage::Ended(Err(error)), Stage::Device)
+            }
+        };
+    }
+}

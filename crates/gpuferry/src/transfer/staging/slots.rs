@@ -1,0 +1,91 @@
+//! The ring's memory. Slots are pinned on first need and kept until trimmed.
+#![forbid(unsafe_code)]
+
+use crate::backend::SharedBackend;
+use crate::error::{Error, Result};
+use crate::host::pages::Pages;
+use crate::memory::PinnedPages;
+
+/// The most slots that uploads hold. With more, filled slots fall out of the last-level cache.
+pub(super) const UPLOAD_SLOTS: usize = 6;
+/// With fewer, the device overwrites lines that workers still cache, which halves its rate.
+pub(super) const DOWNLOAD_SLOTS: usize = 10;
+const SLOTS: usize = UPLOAD_SLOTS + DOWNLOAD_SLOTS;
+/// A device copy costs 2.5 µs beside its bytes, which at this size is 3% of the time.
+const LARGEST_SLOT: usize = 4 << 20;
+/// With smaller slots, pinning gains nothing.
+const SMALLEST_SLOT: usize = 64 << 10;
+
+pub(super) enum Slot {
+    Pinned(PinnedPages),
+    /// Works the same, but the driver has to stage it again.
+    Ordinary(Pages),
+}
+
+impl Slot {
+    pub(super) fn address(&self) -> usize {
+        match self {
+            Self::Pinned(pages) => pages.as_ptr().expose_provenance(),
+            Self::Ordinary(pages) => pages.as_ptr().expose_provenance(),
+        }
+    }
+}
+
+pub(super) struct Slots {
+    backend: SharedBackend,
+    /// `None` if the budget is too small for pinned slots.
+    affordable_bytes: Option<usize>,
+    /// The last one is the likeliest to be in a cache.
+    idle: Vec<Slot>,
+    pinned: usize,
+    refusals: usize,
+}
+
+impl Slots {
+    /// Takes at most half the budget.
+    pub(super) fn new(backend: SharedBackend, pinned_budget: usize) -> Self {
+        let share = pinned_budget / 2 / SLOTS;
+        let affordable_bytes =
+            (share >= SMALLEST_SLOT).then(|| 1 << share.min(LARGEST_SLOT).ilog2());
+        Self { backend, affordable_bytes, idle: Vec::new(), pinned: 0, refusals: 0 }
+    }
+
+    /// A power of two.
+    pub(super) fn slot_bytes(&self) -> usize {
+        self.affordable_bytes.unwrap_or(LARGEST_SLOT)
+    }
+
+    pub(super) fn reserved_bytes(&self) -> usize {
+        SLOTS * self.affordable_bytes.unwrap_or(0)
+    }
+
+    pub(super) fn usage(&self) -> (usize, usize) {
+        (self.pinned * self.slot_bytes(), self.refusals)
+    }
+
+    /// The caller holds fewer than [`SLOTS`].
+    pub(super) fn take(&mut self) -> Result<Slot> {
+        if let Some(slot) = self.idle.pop() {
+            return Ok(slot);
+        }
+        match self.affordable_bytes.map(|bytes| PinnedPages::new(&self.backend, bytes, 1)) {
+            None | Some(Err(Error::PinningRefused { .. })) => {
+                self.refusals += 1;
+                Pages::new(self.slot_bytes()).map(Slot::Ordinary)
+            }
+            Some(pinned) => pinned.map(Slot::Pinned).inspect(|_| self.pinned += 1),
+        }
+    }
+
+    pub(super) fn give_back(&mut self, slot: Slot) {
+        match slot {
+            Slot::Pinned(_) => self.idle.push(slot),
+            Slot::Ordinary(_) => self.idle.insert(0, slot),
+        }
+    }
+
+    pub(super) fn take_idle(&mut self) -> Vec<Slot> {
+        self.pinned -= self.idle.iter().filter(|slot| matches!(slot, Slot::Pinned(_))).count();
+        std::mem::take(&mut self.idle)
+    }
+}

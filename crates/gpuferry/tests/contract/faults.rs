@@ -1,0 +1,47 @@
+//! A kernel fault reaches every waiter.
+
+use std::process::Command;
+
+use gpuferry::{Pipeline, Result};
+
+use crate::rig::{MIB, Rig, assert_error};
+
+crate::cases![a_fault_in_a_pipeline_reaches_every_waiter];
+
+fn a_fault_in_a_pipeline_reaches_every_waiter(rig: &Rig) -> Result<()> {
+    // A fault ruins a GPU's context for the whole process.
+    const ALONE: &str = "GPUFERRY_TEST_ALONE";
+    if rig.on_gpu() && std::env::var_os(ALONE).is_none() {
+        let child = Command::new(std::env::current_exe().unwrap())
+            .args(["--exact", &rig.case])
+            .env(ALONE, "1")
+            .output()
+            .unwrap();
+        assert!(
+            child.status.success() && String::from_utf8_lossy(&child.stdout).contains("1 passed"),
+            "{child:?}"
+        );
+        return Ok(());
+    }
+
+    let (mut values, buffer) = (vec![1u32; 16 * MIB], rig.device.zeros::<u8>(8 * MIB)?);
+    std::thread::scope(|scope| {
+        let bystander = scope.spawn(|| {
+            std::iter::repeat_with(|| rig.stream.download(&buffer)).find(Result::is_err).unwrap()
+        });
+        let run =
+            Pipeline::new(&rig.device).in_place(&mut values).chunk_rows(MIB).run(
+                |chunk| match chunk.index() {
+                    // SAFETY: the kernel takes no arguments and touches no memory.
+                    5 => unsafe { chunk.stream().launch(&rig.fault).grid(1).block(1).submit() },
+                    _ => rig.affine_chunk(chunk),
+                },
+            );
+        assert_error!(run, DeviceLost, "restart");
+        assert_error!(bystander.join().unwrap(), DeviceLost);
+    });
+    assert_error!(rig.stream.synchronize(), DeviceLost);
+    assert_error!(rig.stream.upload(&values), DeviceLost);
+    assert_error!(rig.stream.scope(|_| Ok(())), DeviceLost);
+    Ok(())
+}

@@ -1,0 +1,44 @@
+//! Living in one process with another CUDA library.
+
+use cudarc::driver::{CudaContext, result, sys};
+use gpuferry::{Result, Route};
+
+use crate::rig::{KIB, MIB, Rig, assert_same, random};
+
+crate::cases![memory_that_others_pinned_is_copied_whole_or_in_part, the_current_context_stays];
+
+fn memory_that_others_pinned_is_copied_whole_or_in_part(rig: &Rig) -> Result<()> {
+    let _context = CudaContext::new(rig.device.info().ordinal.unwrap()).unwrap();
+    let mut values = random::<u8>(24 * MIB, 1);
+    let first = values.as_ptr().align_offset(4 * KIB) + 8 * MIB;
+    let (last, start) = (first + 8 * MIB, values[first..].as_mut_ptr().cast());
+    // SAFETY: the range lies within `values`, which outlives the registration.
+    unsafe { sys::cuMemHostRegister_v2(start, last - first, 0) }.result().unwrap();
+
+    let (inside, leaving, entering) =
+        (first + 1..first + KIB, last - KIB..last + KIB, first - KIB..first + KIB);
+    for range in
+        [inside.clone(), leaving, entering, first..last, first..last + MIB, 0..values.len()]
+    {
+        let (expected, part) = (values[range.clone()].to_vec(), &mut values[range]);
+        let buffer = rig.stream.upload(part)?;
+        part.fill(0);
+        rig.stream.copy(&buffer, &mut *part)?;
+        assert_same(part, &expected);
+    }
+    let mut buffer = rig.device.zeros(inside.len())?;
+    assert_eq!(rig.stream.scope(|s| s.copy(&values[inside], &mut buffer))?.route, Route::Pinned);
+    // SAFETY: no copy uses the range any more.
+    unsafe { sys::cuMemHostUnregister(start) }.result().unwrap();
+    Ok(())
+}
+
+fn the_current_context_stays(rig: &Rig) -> Result<()> {
+    let on_a_new_thread = || {
+        let values = random::<u8>(8 * MIB, 2);
+        assert_same(&rig.stream.download(&rig.stream.upload(&values)?)?, &values);
+        assert_eq!(result::ctx::get_current().unwrap(), None);
+        Ok(())
+    };
+    std::thread::scope(|scope| scope.spawn(on_a_new_thread).join().unwrap())
+}
