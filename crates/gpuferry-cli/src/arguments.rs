@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
+use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use gpuferry::DeviceSelector;
 
@@ -92,6 +93,6 @@ pub struct RunArguments {
     pub device_budget: Option<ByteSize>,
 
     /// The rows along axis 0 in a chunk [default: chosen from the sizes]
-    #[arg(long, value_name = "N")]
-    pub chunk_rows: Option<std::num::NonZeroUsize>,
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    pub chunk_rows: Option<usize>,
 }

@@ -1,13 +1,14 @@
 //! The one error type.
 #![forbid(unsafe_code)]
 
+use std::fmt;
 use std::sync::Arc;
 
 /// The result of a gpuferry call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. Each message gives the numbers and the remedy.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message explains its fields")]
 pub enum Error {
@@ -30,7 +31,7 @@ pub enum Error {
 
     /// Two operands that must be equally long are not. Nothing was written.
     #[error(
-        "the source has {source_len} elements but the destination has {destination_len}; slice the longer one"
+        "a source has {source_len} elements but its destination has {destination_len}; slice the longer one"
     )]
     #[non_exhaustive]
     LengthMismatch { source_len: usize, destination_len: usize },
@@ -59,7 +60,7 @@ pub enum Error {
 
     /// A pinned buffer would exceed the budget for pinned memory.
     #[error(
-        "can't pin {requested} more bytes: {in_use} are in use of the {limit} that the budget leaves for buffers; drop pinned buffers, raise DeviceBuilder::pinned_budget, or use ordinary memory"
+        "can't pin {requested} more bytes: {in_use} are in use of the {limit} that the budget leaves for buffers; drop pinned buffers, raise the pinned budget, or use ordinary memory"
     )]
     #[non_exhaustive]
     PinnedBudgetExceeded { requested: usize, in_use: usize, limit: usize },
@@ -100,10 +101,10 @@ pub enum Error {
     #[non_exhaustive]
     NoSuchKernel { name: String, available: Vec<String> },
 
-    /// A kernel faulted or the device failed. Every later call on it gives this error.
-    #[error("the device is lost: {cause}; mend the kernel at fault and restart the process")]
+    /// A kernel faulted or the device failed. It takes no more work.
+    #[error("the device is lost: {cause}; {remedy}")]
     #[non_exhaustive]
-    DeviceLost { cause: String },
+    DeviceLost { cause: String, remedy: &'static str },
 
     /// A driver call failed for a reason that has no variant of its own.
     #[error("{call} failed with code {code}: {description}")]
@@ -120,6 +121,13 @@ pub enum Error {
     /// The caller's own error, passed through a scope or a pipeline. See [`Error::user`].
     #[error(transparent)]
     User(Arc<dyn std::error::Error + Send + Sync>),
+}
+
+/// Shows the message, since this is what `unwrap` and a `main` that returns an error print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {

@@ -32,6 +32,7 @@ mod pipeline;
 mod stream;
 mod transfer;
 
+/// The element types that can be copied. To derive it for a struct, depend on `bytemuck` too.
 pub use bytemuck::Pod;
 
 pub use crate::device::{Device, DeviceBuilder, DeviceSelector, MemoryStats};

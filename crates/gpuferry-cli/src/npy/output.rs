@@ -27,6 +27,13 @@ impl Output {
     }
 
     fn create_checked(path: &Path, header: &Header) -> Result<Self> {
+        let names_a_file = path.file_name().is_some_and(|name| {
+            path.as_os_str().as_encoded_bytes().ends_with(name.as_encoded_bytes())
+        });
+        ensure!(
+            names_a_file && path != Path::new("-"),
+            "it is not a regular file; name a file to write"
+        );
         let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         let earlier = path.metadata().ok();
         ensure!(

@@ -96,7 +96,7 @@ fn cut(arguments: &RunArguments, header: &Header, elementwise: bool) -> Cut {
     Cut {
         rows: header.len() / row_len,
         row_len,
-        granule: arguments.chunk_rows.map_or(1, usize::from),
+        granule: arguments.chunk_rows.unwrap_or(1),
         output_size: header.dtype.size,
     }
 }
@@ -122,7 +122,7 @@ fn compute(
             pipeline = pipeline.device_budget(bytes as usize);
         }
         if let Some(rows) = arguments.chunk_rows {
-            pipeline = pipeline.chunk_rows(rows.into());
+            pipeline = pipeline.chunk_rows(rows);
         }
         summaries.push(pipeline.run(|chunk| operation.launch(chunk, rows.start))?);
         check = operation.check(inputs, output);

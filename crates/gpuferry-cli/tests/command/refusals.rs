@@ -41,6 +41,8 @@ fn requests_that_cannot_be_met_say_why() {
         ("run copy none.npy -o o.npy", &["none.npy", "check the path"][..]),
         ("run copy . -o o.npy", &["regular file"]),
         ("run copy a.npy -o .", &["regular file"]),
+        ("run copy a.npy -o new/", &["regular file"]),
+        ("run copy a.npy -o -", &["regular file"]),
         ("run copy a.npy -o no/o.npy", &["no folder"]),
         ("run add a.npy -o o.npy", &["2 inputs"]),
         ("run add a.npy wide.npy -o o.npy", &["(2,)", "(1, 2)"]),

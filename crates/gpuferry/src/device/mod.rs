@@ -21,6 +21,9 @@ use crate::order::{Queue, SpareQueues};
 use crate::transfer::{self, staging::Stager};
 
 /// An open GPU, or the CPU device. Clones share its pools and workers.
+///
+/// Those of [`Device::cuda`] last as long as the process. Any others are torn down with the last
+/// device, stream or buffer that uses them, and that one drop may wait for queued work.
 #[derive(Clone)]
 pub struct Device {
     pub(crate) shared: Arc<Shared>,

@@ -14,6 +14,8 @@ const MAX_THREADS: u32 = 1024;
 const MAX_SHARED_BYTES: usize = 227 << 10;
 
 /// What a closure kernel gets: the arguments of its launch, by position, and the shape.
+///
+/// As on a GPU, arguments are bytes. Their sizes are checked, but not their types.
 #[derive(Debug)]
 pub struct KernelCall<'a> {
     invocation: &'a Invocation,
@@ -45,11 +47,11 @@ impl Kernel {
         name: &str,
         body: impl Fn(&KernelCall<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
+        let own_name = name.to_owned();
         let run = move |invocation: &Invocation| {
-            body(&KernelCall {
-                invocation,
-                taken: vec![Cell::new(false); invocation.arguments.len()],
-            })
+            let taken = vec![Cell::new(false); invocation.arguments.len()];
+            body(&KernelCall { invocation, taken })
+                .map_err(|error| Error::user(format!("the kernel `{own_name}` failed ({error})")))
         };
         let function = Function {
             code: Code::Cpu(Arc::new(run)),
@@ -118,8 +120,11 @@ impl KernelCall<'_> {
     fn memory<T: Pod>(&self, index: usize, wanted: Access) -> Result<(*mut T, usize)> {
         match *self.argument(index)? {
             Argument::Value(_) => Err(mismatch(index, "is a value; use value")),
-            Argument::Memory { access, .. } if access != wanted => {
-                Err(mismatch(index, "has the other access; match read and write to the launch"))
+            Argument::Memory { access: Access::Read, .. } if wanted == Access::Write => {
+                Err(mismatch(index, "was added with read; add it with write"))
+            }
+            Argument::Memory { access: Access::Write, .. } if wanted == Access::Read => {
+                Err(mismatch(index, "was added with write; take it with write"))
             }
             Argument::Memory { bytes: 0, .. } => Ok((std::ptr::dangling_mut(), 0)),
             Argument::Memory { address, bytes, .. }

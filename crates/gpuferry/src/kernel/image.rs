@@ -54,9 +54,15 @@ fn read_cubin(cubin: &[u8]) -> Result<Vec<String>, String> {
         segment.data(endian, cubin).map_err(|_| "a segment is cut short")?;
     }
     let sections = header.sections(endian, cubin).map_err(text)?;
-    // Shared and local memory have NVIDIA's own section types, with a size but no bytes.
-    for section in sections.iter().filter(|section| section.sh_type(endian).0 < elf::SHT_LOPROC) {
-        section.data(endian, cubin).map_err(text)?;
+    for section in sections.iter() {
+        // Uninitialised memory has a size but no bytes, under section types of NVIDIA's own.
+        let name = String::from_utf8_lossy(sections.section_name(endian, section).map_err(text)?);
+        if !(name.contains(".nv.shared")
+            || name.contains(".nv.local")
+            || name.ends_with(".nv.global"))
+        {
+            section.data(endian, cubin).map_err(text)?;
+        }
     }
     let symbols = sections.symbols(endian, cubin, elf::SHT_SYMTAB).map_err(text)?;
     let kernels = symbols
@@ -93,6 +99,18 @@ mod tests {
     fn only_simple_mangled_names_are_undone() {
         let names = ["_Z5scalePff", "scale", "_ZN2ns1fEv", "_Z99x", "_Z"].map(plain_name);
         assert_eq!(names, ["scale", "scale", "_ZN2ns1fEv", "_Z99x", "_Z"]);
+    }
+
+    #[test]
+    fn a_section_beyond_the_file_is_found_whatever_its_type() {
+        let whole = include_bytes!("../../tests/contract/kernels.cubin");
+        let header = FileHeader64::<Endianness>::parse(&whole[..]).unwrap();
+        let sections = header.sections(Endianness::Little, &whole[..]).unwrap();
+        let (index, _) = sections.section_by_name(Endianness::Little, b".nv.info").unwrap();
+        let offset_field = header.e_shoff(Endianness::Little) as usize + 64 * index.0 + 24;
+        let mut damaged = whole.to_vec();
+        damaged[offset_field + 5] = 1;
+        assert!(cubin_kernels(whole).is_ok() && cubin_kernels(&damaged).is_err());
     }
 
     #[test]

@@ -12,7 +12,8 @@ use crate::error::{Error, Result};
 use crate::memory::DevicePool;
 use crate::order::{Region, Tracker, Use};
 
-/// Code that is loaded on a GPU. It stays loaded while one of its kernels exists or is queued.
+/// Code that is loaded on a GPU. It stays loaded while one of its kernels exists or is queued,
+/// and then until the next load or [`Device::trim`].
 #[derive(Clone)]
 pub struct Module {
     loaded: Arc<Loaded>,
@@ -91,6 +92,8 @@ impl Device {
     }
 
     /// Loads a cubin that was built for this GPU's architecture.
+    ///
+    /// A file that is cut short is refused. What is inside its sections, the driver takes on trust.
     pub fn load_cubin(&self, cubin: &[u8]) -> Result<Module> {
         let symbols = image::cubin_kernels(cubin)?;
         // The driver reads ELF headers in place, so they have to be aligned.
@@ -117,6 +120,7 @@ impl Device {
     /// As for [`Backend::load_module`](crate::backend::Backend::load_module).
     unsafe fn load(&self, image: &[u8], symbols: Vec<String>) -> Result<Module> {
         callback::forbid()?;
+        self.shared.memory.dropped_code.collect();
         // SAFETY: the caller's promise.
         let handle = unsafe { self.shared.backend.load_module(image) }?;
         let loaded = Loaded {
@@ -180,8 +184,7 @@ impl Drop for Loaded {
             }
         }
         self.pool
-            .deferred
+            .dropped_code
             .hold(self.tracker.take_fences(), Unload(self.tracker.backend.clone(), self.handle));
-        self.pool.tidy();
     }
 }

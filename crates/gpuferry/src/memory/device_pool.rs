@@ -9,7 +9,9 @@ use crate::order::{Deferred, Region, Tracker};
 
 pub(crate) struct DevicePool {
     backend: SharedBackend,
-    pub(crate) deferred: Deferred,
+    deferred: Deferred,
+    /// Unloading may wait for the whole device, so only calls that may do so anyway collect these.
+    pub(crate) dropped_code: Deferred,
     bytes_in_use: Arc<AtomicUsize>,
 }
 
@@ -31,7 +33,12 @@ struct Memory {
 
 impl DevicePool {
     pub(crate) fn new(backend: SharedBackend) -> Arc<Self> {
-        Arc::new(Self { backend, deferred: Deferred::default(), bytes_in_use: Arc::default() })
+        Arc::new(Self {
+            backend,
+            deferred: Deferred::default(),
+            dropped_code: Deferred::default(),
+            bytes_in_use: Arc::default(),
+        })
     }
 
     pub(crate) fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
@@ -67,6 +74,7 @@ impl DevicePool {
 
     pub(crate) fn trim(&self) -> Result<()> {
         self.deferred.flush()?;
+        self.dropped_code.collect();
         self.backend.trim()
     }
 

@@ -1,40 +1,81 @@
 //! Keeps what was dropped alive until the work that uses it has ended, so that no drop waits.
 
+use std::collections::BTreeMap;
+
 use parking_lot::Mutex;
 
-use super::fence::{Fence, Survey};
+use super::fence::Fence;
 use crate::error::Result;
 
 #[derive(Default)]
 pub(crate) struct Deferred {
-    entries: Mutex<Vec<Entry>>,
+    state: Mutex<State>,
+}
+
+/// Dropping it releases the resource.
+type Owner = Box<dyn Send>;
+
+#[derive(Default)]
+struct State {
+    /// By the stream, and then the number, of each entry's last fence. So a collection stops at
+    /// each stream's first running fence, however many entries are behind it.
+    waiting: BTreeMap<usize, BTreeMap<u64, Vec<Entry>>>,
+    unused: Vec<Owner>,
 }
 
 struct Entry {
     fences: Vec<Fence>,
-    /// Dropping it releases the resource.
-    owner: Box<dyn Send>,
+    owner: Owner,
+}
+
+impl State {
+    fn file(&mut self, entry: Entry) {
+        match entry.fences.last().map(Fence::position) {
+            Some((stream, number)) => {
+                self.waiting.entry(stream).or_default().entry(number).or_default().push(entry)
+            }
+            None => self.unused.push(entry.owner),
+        }
+    }
+
+    /// Removes the entries of one fence that has ended.
+    fn take_ended(&mut self) -> Option<Vec<Entry>> {
+        self.waiting.retain(|_, line| !line.is_empty());
+        let mut fronts = self.waiting.values_mut().filter_map(BTreeMap::first_entry);
+        let ended =
+            fronts.find(|front| front.get()[0].fences.last().is_none_or(Fence::has_ended))?;
+        Some(ended.remove())
+    }
+
+    fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.waiting.values().flat_map(BTreeMap::values).flatten()
+    }
 }
 
 impl Deferred {
     pub(crate) fn hold(&self, fences: Vec<Fence>, owner: impl Send + 'static) {
-        self.entries.lock().push(Entry { fences, owner: Box::new(owner) });
+        self.state.lock().file(Entry { fences, owner: Box::new(owner) });
     }
 
     /// Releases whatever is no longer in use.
     pub(crate) fn collect(&self) {
-        let mut survey = Survey::default();
-        let is_unused =
-            |entry: &mut Entry| entry.fences.iter().all(|fence| survey.has_ended(fence));
+        let mut state = self.state.lock();
+        while let Some(entries) = state.take_ended() {
+            for mut entry in entries {
+                entry.fences.pop();
+                state.file(entry);
+            }
+        }
         // Released after the lock, since releasing can be slow.
-        let unused: Vec<_> = self.entries.lock().extract_if(.., is_unused).collect();
+        let unused = std::mem::take(&mut state.unused);
+        drop(state);
         drop(unused);
     }
 
     /// Waits until everything held so far can be released, and releases it.
     pub(crate) fn flush(&self) -> Result<()> {
         let fences: Vec<_> =
-            self.entries.lock().iter().flat_map(|entry| entry.fences.clone()).collect();
+            self.state.lock().entries().flat_map(|entry| entry.fences.clone()).collect();
         let waited = fences.iter().map(Fence::wait).fold(Ok(()), Result::and);
         self.collect();
         waited
@@ -44,9 +85,7 @@ impl Deferred {
 impl Drop for Deferred {
     fn drop(&mut self) {
         let _ = self.flush();
-        // Work on these can't be proved to have ended.
-        for entry in self.entries.get_mut().drain(..) {
-            std::mem::forget(entry.owner);
-        }
+        // Work on what is left can't be proved to have ended.
+        std::mem::forget(std::mem::take(&mut self.state.get_mut().waiting));
     }
 }

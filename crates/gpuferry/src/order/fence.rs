@@ -75,6 +75,11 @@ impl Fence {
         Arc::ptr_eq(&self.0.timeline, timeline)
     }
 
+    /// Its stream's identity, and its place among that stream's fences.
+    pub(super) fn position(&self) -> (usize, u64) {
+        (Arc::as_ptr(&self.0.timeline).addr(), self.0.number)
+    }
+
     /// Whether this fence's completion implies that of `other`.
     pub(super) fn follows(&self, other: &Self) -> bool {
         self.is_on(&other.0.timeline) && self.0.number >= other.0.number
@@ -90,6 +95,11 @@ impl Fence {
             self.0.timeline.complete_up_to(self.0.number);
         }
         Ok(self.is_known_complete())
+    }
+
+    /// Whether the work is proved to have ended, in success or not.
+    pub(super) fn has_ended(&self) -> bool {
+        self.query().unwrap_or_else(|error| error.is_device_lost())
     }
 
     pub(crate) fn wait(&self) -> Result<()> {
@@ -120,24 +130,5 @@ impl Fence {
 impl Drop for Point {
     fn drop(&mut self) {
         self.timeline.recorder.lock().spare_events.push(self.event);
-    }
-}
-
-/// Asks about many fences, with at most one fruitless query for each stream.
-#[derive(Default)]
-pub(super) struct Survey {
-    running: Vec<Fence>,
-}
-
-impl Survey {
-    pub(super) fn has_ended(&mut self, fence: &Fence) -> bool {
-        if self.running.iter().any(|running| fence.follows(running)) {
-            return false;
-        }
-        let ended = fence.query().unwrap_or_else(|error| error.is_device_lost());
-        if !ended {
-            self.running.push(fence.clone());
-        }
-        ended
     }
 }

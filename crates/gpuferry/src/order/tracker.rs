@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use parking_lot::Mutex;
 
-use super::fence::{Fence, Survey};
+use super::fence::Fence;
 use crate::backend::{Access, SharedBackend};
 
 /// Lists shorter than this aren't worth asking the device about.
@@ -102,8 +102,7 @@ impl Use<'_> {
             !(old.fence.is_known_complete() || (covered && implied))
         });
         if state.pending.len() >= state.survey_at.max(FIRST_SURVEY) {
-            let mut survey = Survey::default();
-            state.pending.retain(|old| !survey.has_ended(&old.fence));
+            state.pending.retain(|old| !old.fence.has_ended());
             state.survey_at = 2 * state.pending.len();
         }
         if !range.is_empty() {

@@ -230,6 +230,15 @@ impl<'a> Flights<'a> {
     }
 }
 
+impl Drop for Flights<'_> {
+    fn drop(&mut self) {
+        if self.landed < self.plan.chunks() {
+            // A closure that failed may have left work on its chunk on other streams.
+            let _ = self.stream.queue.run(&[self.memory.used(Access::Write)], |_, _| Ok(()));
+        }
+    }
+}
+
 impl Flight<'_> {
     fn staging_has_ended(&self) -> Result<bool> {
         self.tickets.iter().try_fold(true, |all, ticket| Ok(all && ticket.has_ended()?))

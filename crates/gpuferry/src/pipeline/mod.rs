@@ -136,7 +136,7 @@ impl<'a> Pipeline<'a> {
     /// Calls `compute` once for each chunk, in order and on this thread, and returns when every
     /// result has arrived. `compute` queues work on [`Chunk::stream`] and should not wait for it.
     ///
-    /// After an error or a panic nothing is left running, and outputs may be partly written.
+    /// After an error or a panic no work on a chunk is left running, and outputs may be partly written.
     pub fn run(self, compute: impl FnMut(&Chunk<'_>) -> Result<()>) -> Result<PipelineSummary> {
         let started = Instant::now();
         let routes: Vec<_> = self

@@ -57,8 +57,10 @@ impl Operand {
         self.len * self.element_bytes
     }
 
-    /// One route serves all its chunks, and both directions.
+    /// One route serves all its chunks, and both directions. Even a small operand is staged, since
+    /// the driver's route would hold the calling thread until each chunk's kernel has ended.
     pub(super) fn route(&self, choice: RouteChoice, backend: &dyn Backend) -> Route {
+        let choice = if choice == RouteChoice::Auto { RouteChoice::Staged } else { choice };
         let whole = RawCopy {
             direction: Direction::Upload,
             source: self.address,

@@ -123,13 +123,20 @@ fn count_rows(operands: &[Operand], wished: Option<usize>) -> Result<usize> {
             "it has no operands; add an input, an output or an in-place array",
         )
     })?;
-    for (index, Operand { len, .. }) in operands.iter().enumerate() {
+    for (position, Operand { len, role, .. }) in operands.iter().enumerate() {
+        let name = || {
+            let index = operands[..position].iter().filter(|other| other.role == *role).count();
+            format!("{} {index}", role.name())
+        };
         let problem = match wished {
             Some(rows) if !len.is_multiple_of(rows) => format!(
-                "operand {index} has {len} elements, which don't make {rows} equal rows; check the count"
+                "{} has {len} elements, which don't make {rows} equal rows; check the count",
+                name()
             ),
             None if *len != first.len => format!(
-                "operand {index} has {len} elements but operand 0 has {}; make them equal, or give the number of rows with Pipeline::rows",
+                "{} has {len} elements but {} 0 has {}; make them equal, or give the number of rows with Pipeline::rows",
+                name(),
+                first.role.name(),
                 first.len
             ),
             _ => continue,

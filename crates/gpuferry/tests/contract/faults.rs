@@ -2,11 +2,14 @@
 
 use std::process::Command;
 
-use gpuferry::{Pipeline, Result};
+use gpuferry::{Device, Error, Kernel, Pipeline, Result};
 
-use crate::rig::{MIB, Rig, assert_error};
+use crate::rig::{MIB, Rig, assert_error, panic_quietly};
 
-crate::cases![a_fault_in_a_pipeline_reaches_every_waiter];
+crate::cases![
+    a_fault_in_a_pipeline_reaches_every_waiter,
+    a_closures_failure_is_named_and_hangs_nobody
+];
 
 fn a_fault_in_a_pipeline_reaches_every_waiter(rig: &Rig) -> Result<()> {
     // A fault ruins a GPU's context for the whole process.
@@ -37,11 +40,33 @@ fn a_fault_in_a_pipeline_reaches_every_waiter(rig: &Rig) -> Result<()> {
                     _ => rig.affine_chunk(chunk),
                 },
             );
-        assert_error!(run, DeviceLost, "restart");
+        assert_error!(run, DeviceLost, "mend the kernel");
         assert_error!(bystander.join().unwrap(), DeviceLost);
     });
     assert_error!(rig.stream.synchronize(), DeviceLost);
     assert_error!(rig.stream.upload(&values), DeviceLost);
     assert_error!(rig.stream.scope(|_| Ok(())), DeviceLost);
+    Ok(())
+}
+
+fn a_closures_failure_is_named_and_hangs_nobody(_rig: &Rig) -> Result<()> {
+    #[derive(Debug)]
+    struct Unprintable;
+    impl std::error::Error for Unprintable {}
+    impl std::fmt::Display for Unprintable {
+        fn fmt(&self, _: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            panic_quietly()
+        }
+    }
+    for (error, words) in [
+        (Error::user("no luck"), "`mine` failed (no luck)"),
+        (Error::user(Unprintable), "panicked"),
+    ] {
+        let (stream, kernel) =
+            (Device::cpu()?.stream()?, Kernel::from_fn("mine", move |_| Err(error.clone())));
+        // SAFETY: the closure touches no memory.
+        let launched = unsafe { stream.launch(&kernel).grid(1).submit() };
+        assert_error!(launched.and_then(|()| stream.synchronize()), DeviceLost, words);
+    }
     Ok(())
 }

@@ -5,7 +5,11 @@ use gpuferry::{Result, Route};
 
 use crate::rig::{KIB, MIB, Rig, assert_same, random};
 
-crate::cases![memory_that_others_pinned_is_copied_whole_or_in_part, the_current_context_stays];
+crate::cases![
+    memory_that_others_pinned_is_copied_whole_or_in_part,
+    the_current_context_stays,
+    a_graph_capture_elsewhere_is_unharmed
+];
 
 fn memory_that_others_pinned_is_copied_whole_or_in_part(rig: &Rig) -> Result<()> {
     let _context = CudaContext::new(rig.device.info().ordinal.unwrap()).unwrap();
@@ -41,4 +45,18 @@ fn the_current_context_stays(rig: &Rig) -> Result<()> {
         Ok(())
     };
     std::thread::scope(|scope| scope.spawn(on_a_new_thread).join().unwrap())
+}
+
+fn a_graph_capture_elsewhere_is_unharmed(rig: &Rig) -> Result<()> {
+    let theirs =
+        CudaContext::new(rig.device.info().ordinal.unwrap()).unwrap().new_stream().unwrap();
+    theirs.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+    for len in [KIB, 8 * MIB] {
+        let values = random::<u8>(len, 3);
+        assert_same(&rig.stream.download(&rig.stream.upload(&values)?)?, &values);
+    }
+    // SAFETY: the stream is capturing, and the graph is ours to destroy.
+    unsafe { result::graph::destroy(result::stream::end_capture(theirs.cu_stream()).unwrap()) }
+        .unwrap();
+    Ok(())
 }

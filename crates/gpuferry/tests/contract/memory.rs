@@ -14,6 +14,7 @@ crate::cases![
     the_pinned_pool_keeps_to_its_budget,
     staging_pins_only_on_need_and_within_its_share,
     dropped_device_memory_is_released,
+    a_buffer_on_two_streams_is_released_after_both,
     buffers_outlive_their_device,
 ];
 
@@ -135,6 +136,24 @@ fn dropped_device_memory_is_released(rig: &Rig) -> Result<()> {
     }
     rig.device.trim()?;
     assert_eq!(rig.device.memory_stats().device_in_use, 0);
+    Ok(())
+}
+
+fn a_buffer_on_two_streams_is_released_after_both(rig: &Rig) -> Result<()> {
+    let other = rig.device.stream()?;
+    for (slow, fast) in [(&rig.stream, &other), (&other, &rig.stream)] {
+        let mut buffer = rig.stream.upload(&[0u8; 512])?;
+        let (front, back) = buffer.split_at_mut(256)?;
+        let gate = rig.gate(slow)?;
+        rig.stream.fill(front, 1)?;
+        other.fill(back, 2)?;
+        drop(buffer);
+        fast.synchronize()?;
+        let while_pending = rig.device.memory_stats().device_in_use;
+        assert!(!gate.open() || while_pending == 512);
+        slow.synchronize()?;
+        assert_eq!(rig.device.memory_stats().device_in_use, 0);
+    }
     Ok(())
 }
 

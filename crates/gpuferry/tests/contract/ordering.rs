@@ -193,10 +193,11 @@ fn a_stalled_stream_holds_up_no_other(rig: &Rig) -> Result<()> {
 fn dropping_does_not_wait(rig: &Rig) -> Result<()> {
     let (idle, mut busy) = (rig.stream.upload(&[1u8; 99])?, rig.device.zeros::<u8>(64 * MIB)?);
     let (pinned, stream) = (rig.device.pinned_zeros::<u8>(MIB)?, rig.device.stream()?);
+    let code = gpuferry::CopyKernel::new(&rig.device)?;
     rig.device.synchronize()?;
     let gate = rig.gate(&stream)?;
     stream.fill(&mut busy, 1)?;
-    drop((idle, busy, pinned, stream));
+    drop((idle, busy, pinned, stream, code));
     gate.open();
     Ok(())
 }

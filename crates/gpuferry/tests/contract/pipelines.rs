@@ -19,6 +19,7 @@ crate::cases![
     slow_kernels_and_other_streams_are_waited_for,
     later_chunks_are_submitted_while_a_kernel_runs,
     an_error_or_a_panic_leaves_nothing_running,
+    an_error_waits_for_work_on_other_streams,
     bad_plans_name_their_numbers,
     bad_requests_to_a_chunk_are_errors,
     pipelines_share_a_device,
@@ -170,17 +171,27 @@ fn slow_kernels_and_other_streams_are_waited_for(rig: &Rig) -> Result<()> {
 
 fn later_chunks_are_submitted_while_a_kernel_runs(rig: &Rig) -> Result<()> {
     // The first use of a kind of work may load the driver's own kernels, which waits.
-    Pipeline::new(&rig.device).input(&vec![0u8; 30 * MIB]).run(|_| Ok(()))?;
+    Pipeline::new(&rig.device)
+        .input(&vec![0u8; 30 * MIB])
+        .output(&mut [0u8; 3])
+        .rows(3)
+        .run(|_| Ok(()))?;
     for values in [&vec![0u8; 3 * MIB][..], &rig.device.pinned_zeros(3 * MIB)?] {
-        let mut gate = None;
-        Pipeline::new(&rig.device).input(values).chunk_rows(MIB).depth(3).run(|chunk| {
-            match chunk.index() {
-                0 => gate = Some(rig.gate(chunk.stream())?),
-                2 => _ = gate.take().unwrap().open(),
-                _ => {}
-            }
-            Ok(())
-        })?;
+        let (mut gate, mut small) = (None, [0u8; 3]);
+        Pipeline::new(&rig.device)
+            .input(values)
+            .output(&mut small)
+            .rows(3)
+            .chunk_rows(1)
+            .depth(3)
+            .run(|chunk| {
+                match chunk.index() {
+                    0 => gate = Some(rig.gate(chunk.stream())?),
+                    2 => _ = gate.take().unwrap().open(),
+                    _ => {}
+                }
+                Ok(())
+            })?;
     }
     Ok(())
 }
@@ -212,11 +223,29 @@ fn an_error_or_a_panic_leaves_nothing_running(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
+fn an_error_waits_for_work_on_other_streams(rig: &Rig) -> Result<()> {
+    let mut delay_ended = None;
+    let run = Pipeline::new(&rig.device).in_place(&mut [0u32; 9]).run(|chunk| {
+        rig.delay(&rig.stream)?;
+        delay_ended = Some(rig.stream.record()?);
+        rig.launch_affine(&rig.stream, chunk.in_place(0)?, 3, 0)?;
+        Err(Error::user("as the test asked"))
+    });
+    assert_error!(run, User);
+    assert!(delay_ended.unwrap().is_complete()?);
+    Ok(())
+}
+
 fn bad_plans_name_their_numbers(rig: &Rig) -> Result<()> {
     let new = || Pipeline::new(&rig.device);
     let run = |pipeline: Pipeline<'_>| pipeline.run(|_| panic!("the plan is bad"));
     assert_error!(run(new()), InvalidArgument, "no operands");
-    assert_error!(run(new().input(&[0u8; 10]).input(&[0u8; 12])), InvalidArgument, "10", "12");
+    assert_error!(
+        run(new().input(&[0u8; 10]).input(&[0u8; 12])),
+        InvalidArgument,
+        "input 1 has 12",
+        "input 0 has 10"
+    );
     assert_error!(run(new().input(&[0u8; 10]).rows(4)), InvalidArgument, "10", "4");
     assert_error!(run(new().input(&[0u8; 10]).rows(0)), InvalidArgument);
     assert_error!(run(new().input(&[0u8; 10]).chunk_rows(0)), InvalidArgument);

@@ -1,9 +1,8 @@
-//! The CPU device: streams are threads, device memory is heap memory, and every copy is truly
+//! The CPU device: streams are threads, device memory is host memory, and every copy is truly
 //! asynchronous, so code that forgets a wait goes wrong here as it would on a GPU.
 
 mod stream;
 
-use std::alloc::Layout;
 use std::collections::HashMap;
 use std::ffi::CStr;
 use std::sync::Arc;
@@ -19,10 +18,10 @@ use super::{
     RawCopy, SharedBackend, StreamHandle, callback,
 };
 use crate::error::{Error, Result};
-use crate::host::{limits, pages};
+use crate::host::limits;
+use crate::host::pages::Pages;
 use crate::info::{DeviceInfo, DeviceKind};
 
-const ALIGNMENT: usize = 256;
 /// New memory holds this rather than zeros, which would hide a missing write.
 const JUNK: u8 = 0xA5;
 
@@ -53,6 +52,8 @@ pub(crate) struct Cpu {
     streams: Mutex<Streams>,
     events: Mutex<HashMap<EventHandle, Mark>>,
     allocated: AtomicUsize,
+    /// Mappings, since a heap would fragment around blocks this large.
+    allocations: Mutex<HashMap<usize, Pages>>,
     pinned: PinnedRanges,
     pin_limit: usize,
 }
@@ -74,6 +75,7 @@ impl Cpu {
             streams: Mutex::default(),
             events: Mutex::default(),
             allocated: AtomicUsize::new(0),
+            allocations: Mutex::default(),
             pinned: PinnedRanges::default(),
             pin_limit,
         }
@@ -192,32 +194,20 @@ impl Backend for Cpu {
     fn allocate(&self, bytes: usize) -> Result<usize> {
         self.check()?;
         let free = self.free_memory()?;
-        let refusal = Error::OutOfDeviceMemory { requested: bytes, free };
-        let Some(layout) =
-            Layout::from_size_align(bytes, ALIGNMENT).ok().filter(|_| (1..=free).contains(&bytes))
-        else {
-            return Err(refusal);
-        };
-        // SAFETY: the size is not zero.
-        let memory = unsafe { std::alloc::alloc(layout) };
-        if memory.is_null() {
-            return Err(refusal);
-        }
-        pages::advise_huge(memory, bytes);
-        // SAFETY: the allocation has this size.
-        unsafe { memory.write_bytes(JUNK, bytes) };
+        let pages = (bytes <= free)
+            .then(|| Pages::new(bytes).ok())
+            .flatten()
+            .ok_or(Error::OutOfDeviceMemory { requested: bytes, free })?;
+        // SAFETY: the pages are this long, and ours alone.
+        unsafe { pages.as_ptr().write_bytes(JUNK, bytes) };
+        let address = pages.as_ptr().expose_provenance();
+        self.allocations.lock().insert(address, pages);
         self.allocated.fetch_add(bytes, Ordering::Relaxed);
-        Ok(memory.expose_provenance())
+        Ok(address)
     }
 
     unsafe fn free(&self, address: usize, bytes: usize) {
-        // SAFETY: `allocate` made this allocation with this layout, and the caller has done with it.
-        unsafe {
-            std::alloc::dealloc(
-                address as *mut u8,
-                Layout::from_size_align_unchecked(bytes, ALIGNMENT),
-            )
-        };
+        self.allocations.lock().remove(&address);
         self.allocated.fetch_sub(bytes, Ordering::Relaxed);
     }
 

@@ -1,6 +1,7 @@
 //! A stream of the CPU device: a thread that runs its operations in order.
 #![forbid(unsafe_code)]
 
+use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, OnceLock};
@@ -58,23 +59,33 @@ fn perform(operation: Operation, fault: &Fault) {
         Operation::Mark(mark) => drop(mark.set(Instant::now())),
         Operation::Wait(mark) => drop(mark.wait()),
         Operation::Work(work) => {
-            // Dropping a skipped closure runs the user's code too.
-            let outcome =
-                catch_unwind(AssertUnwindSafe(
-                    || if fault.get().is_none() { work() } else { Ok(()) },
-                ));
-            let cause = match outcome {
-                Ok(Ok(())) => return,
-                Ok(Err(error)) => format!("a kernel failed ({error})"),
-                Err(panic) => {
-                    let message = panic
-                        .downcast_ref::<String>()
-                        .map(String::as_str)
-                        .or(panic.downcast_ref::<&str>().copied());
-                    format!("a kernel panicked ({})", message.unwrap_or("no message"))
+            // Showing the user's error and dropping their closure run their code too.
+            let run = || {
+                if fault.get().is_none() {
+                    work().err().map(|error| error.to_string())
+                } else {
+                    None
                 }
             };
-            let _ = fault.set(Error::DeviceLost { cause });
+            if let Some(cause) = catch_unwind(AssertUnwindSafe(run))
+                .unwrap_or_else(|panic| Some(describe_panic(panic)))
+            {
+                let _ = fault.set(Error::DeviceLost {
+                    cause,
+                    remedy: "mend the kernel, and open a new device",
+                });
+            }
         }
     }
+}
+
+fn describe_panic(panic: Box<dyn Any + Send>) -> String {
+    let message = panic
+        .downcast_ref::<String>()
+        .map(String::as_str)
+        .or(panic.downcast_ref::<&str>().copied());
+    let cause = format!("a kernel panicked ({})", message.unwrap_or("no message"));
+    // Its drop could panic again.
+    std::mem::forget(panic);
+    cause
 }

@@ -25,9 +25,13 @@ pub(super) struct Context {
 }
 
 /// Keeps a context current on this thread, then restores what was current before.
+///
+/// It also exempts the thread from graph captures. By default, one library's capture makes every
+/// thread's waits fail, and they spoil the capture, even on streams that have no part in it.
 pub(super) struct Current {
     driver: &'static Driver,
     pushed: bool,
+    capture_mode: c_int,
     _this_thread: PhantomData<*const ()>,
 }
 
@@ -48,19 +52,17 @@ impl Context {
     }
 
     pub(super) fn enter(&self) -> Result<Current> {
-        let mut current = 0;
-        // SAFETY: the first call writes one handle, and our context is retained.
+        let (mut current, mut capture_mode) = (0, table::CAPTURE_MODE_RELAXED);
+        // SAFETY: each pointer takes one value, and our context is retained.
         unsafe {
             call!(self.driver, cuCtxGetCurrent(&mut current))?;
             if current != self.handle {
                 call!(self.driver, cuCtxPushCurrent_v2(self.handle))?;
             }
+            (self.driver.cuThreadExchangeStreamCaptureMode)(&mut capture_mode);
         }
-        Ok(Current {
-            driver: self.driver,
-            pushed: current != self.handle,
-            _this_thread: PhantomData,
-        })
+        let pushed = current != self.handle;
+        Ok(Current { driver: self.driver, pushed, capture_mode, _this_thread: PhantomData })
     }
 
     pub(super) fn attribute(&self, attribute: c_int) -> Result<u32> {
@@ -114,6 +116,8 @@ impl Drop for Context {
 
 impl Drop for Current {
     fn drop(&mut self) {
+        // SAFETY: reads and writes one integer.
+        unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(&mut self.capture_mode) };
         if self.pushed {
             // SAFETY: pops what `enter` pushed on this thread, and writes one handle.
             unsafe { (self.driver.cuCtxPopCurrent_v2)(&mut 0) };

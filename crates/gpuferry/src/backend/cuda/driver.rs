@@ -80,9 +80,10 @@ impl Driver {
     pub(super) fn check(&self, call: &'static str, code: Status) -> Result<()> {
         match code {
             table::SUCCESS => Ok(()),
-            _ if table::STICKY.contains(&code) => {
-                Err(Error::DeviceLost { cause: format!("{} (code {code})", self.describe(code)) })
-            }
+            _ if table::STICKY.contains(&code) => Err(Error::DeviceLost {
+                cause: format!("{} (code {code})", self.describe(code)),
+                remedy: "mend the kernel at fault, and restart the process",
+            }),
             _ => Err(Error::Driver { call, code, description: self.describe(code) }),
         }
     }

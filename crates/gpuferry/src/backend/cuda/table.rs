@@ -20,7 +20,8 @@ pub(super) const NO_DEVICE: Status = 100;
 pub(super) const UNSUPPORTED_PTX_VERSION: Status = 222;
 pub(super) const NOT_FOUND: Status = 500;
 pub(super) const NOT_READY: Status = 600;
-/// After one of these the context runs nothing more.
+/// After one of these the context runs nothing more. `cuda.h` says so of most. We assume it of a
+/// driver that is shutting down (4), a destroyed context (709) and hardware errors (214, 220).
 pub(super) const STICKY: &[Status] =
     &[4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 
@@ -32,6 +33,7 @@ pub(super) const DEVICE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: c_int = 97;
 pub(super) const DEVICE_MEMORY_POOLS_SUPPORTED: c_int = 115;
 
 pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
+pub(super) const CAPTURE_MODE_RELAXED: c_int = 2;
 pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
 pub(super) const HOST_REGISTER_PORTABLE: c_uint = 1;
 pub(super) const POINTER_MEMORY_TYPE: c_int = 2;
@@ -119,6 +121,7 @@ entry_points!(Driver {
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
     cuCtxSynchronize();
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
     cuStreamCreateWithPriority(*mut Handle, c_uint, c_int);
     cuStreamDestroy_v2(Handle);

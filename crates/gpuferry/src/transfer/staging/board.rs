@@ -130,8 +130,11 @@ impl Board {
         while asleep.load(Ordering::SeqCst) {
             std::thread::park();
         }
-        // Each wake-up is a system call, so those who are up help to wake the rest.
-        self.wake(self.called.load(Ordering::Relaxed));
+        // Each wake-up is a system call, so those who are up help to wake the rest. One that was
+        // woken late, for news that it had seen, must not, or idle workers would wake each other.
+        if self.news() != seen {
+            self.wake(self.called.load(Ordering::Relaxed));
+        }
     }
 
     fn wake(&self, helpers: usize) {
@@ -143,5 +146,24 @@ impl Board {
                 thread.unpark();
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_worker_woken_without_news_wakes_nobody() {
+        let board = Board::new(2);
+        board.rouse(2);
+        board.seats[1].asleep.store(true, Ordering::SeqCst);
+        std::thread::scope(|scope| {
+            let sleeper = scope.spawn(|| board.sleep(0, board.news()));
+            while !sleeper.is_finished() {
+                board.wake(1);
+            }
+        });
+        assert!(board.seats[1].asleep.load(Ordering::SeqCst));
     }
 }
