@@ -90,9 +90,13 @@ impl Fence {
         self.0.timeline.completed.load(Ordering::Acquire) >= self.0.number
     }
 
+    pub(super) fn note_complete(&self) {
+        self.0.timeline.complete_up_to(self.0.number);
+    }
+
     pub(crate) fn query(&self) -> Result<bool> {
         if !self.is_known_complete() && self.0.timeline.backend.query_event(self.0.event)? {
-            self.0.timeline.complete_up_to(self.0.number);
+            self.note_complete();
         }
         Ok(self.is_known_complete())
     }
@@ -105,7 +109,7 @@ impl Fence {
     pub(crate) fn wait(&self) -> Result<()> {
         if !self.is_known_complete() {
             self.0.timeline.backend.synchronize_event(self.0.event)?;
-            self.0.timeline.complete_up_to(self.0.number);
+            self.note_complete();
         }
         Ok(())
     }

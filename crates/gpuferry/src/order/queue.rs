@@ -49,19 +49,23 @@ impl Queue {
         uses: &[Use<'_>],
         operation: impl FnOnce(&dyn Backend, StreamHandle) -> Result<()>,
     ) -> Result<()> {
-        self.wait_for_dependencies(uses)?;
+        let dependencies = self.wait_for_dependencies(uses)?;
         let queued = operation(self.backend().as_ref(), self.handle);
-        queued.and(self.drain())
+        queued.and(self.drain())?;
+        // Otherwise every later call would queue these waits again.
+        dependencies.iter().for_each(Fence::note_complete);
+        Ok(())
     }
 
-    fn wait_for_dependencies(&self, uses: &[Use<'_>]) -> Result<()> {
+    fn wait_for_dependencies(&self, uses: &[Use<'_>]) -> Result<Vec<Fence>> {
         callback::forbid()?;
         let mut fences = Vec::new();
         for used in uses {
             check_same_device(self.backend(), &used.region.tracker.backend, "buffer")?;
             used.dependencies(&mut fences);
         }
-        fences.iter().try_for_each(|fence| self.wait(fence))
+        fences.iter().try_for_each(|fence| self.wait(fence))?;
+        Ok(fences)
     }
 
     /// Holds later work back until `fence` is complete. The host doesn't wait.
@@ -89,5 +93,22 @@ impl Queue {
 impl Drop for Queue {
     fn drop(&mut self) {
         self.backend().destroy_stream(self.handle);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::{Access, cpu};
+    use crate::order::{Region, Tracker};
+
+    #[test]
+    fn a_blocking_call_settles_what_it_waited_for() {
+        let backend = cpu::open();
+        let (writer, reader) = (Queue::new(&backend).unwrap(), Queue::new(&backend).unwrap());
+        let region = Region { tracker: &Tracker::new(backend), address: 0, bytes: 1 };
+        let written = writer.submit(&[region.used(Access::Write)], |_, _| Ok(())).unwrap();
+        reader.run(&[region.used(Access::Read)], |_, _| Ok(())).unwrap();
+        assert!(written.is_known_complete());
     }
 }

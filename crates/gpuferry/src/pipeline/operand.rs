@@ -3,8 +3,8 @@
 
 use std::any::{TypeId, type_name};
 
-use crate::backend::{Backend, Direction, RawCopy};
-use crate::transfer::{Route, RouteChoice, Waiting, choose_route};
+use crate::backend::Backend;
+use crate::transfer::{Route, RouteChoice};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
@@ -60,13 +60,11 @@ impl Operand {
     /// One route serves all its chunks, and both directions. Even a small operand is staged, since
     /// the driver's route would hold the calling thread until each chunk's kernel has ended.
     pub(super) fn route(&self, choice: RouteChoice, backend: &dyn Backend) -> Route {
-        let choice = if choice == RouteChoice::Auto { RouteChoice::Staged } else { choice };
-        let whole = RawCopy {
-            direction: Direction::Upload,
-            source: self.address,
-            destination: 0,
-            bytes: self.bytes(),
-        };
-        choose_route(backend, whole, choice, Waiting::OnlyIfNeeded)
+        let for_ordinary =
+            if choice == RouteChoice::Driver { Route::Driver } else { Route::Staged };
+        match self.bytes() {
+            0 => Route::Pinned,
+            bytes => Route::of(backend.host_kind(self.address, bytes), for_ordinary),
+        }
     }
 }

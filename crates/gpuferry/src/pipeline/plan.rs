@@ -10,10 +10,11 @@ use crate::error::{Error, Result};
 const ALIGNMENT: usize = 256;
 /// One chunk each for upload, compute and download, and one queued.
 const DEPTH: usize = 4;
-/// Staging adds a host copy at each end.
-const STAGED_DEPTH: usize = 6;
+
 /// What the link could move in the time that one operand's calls take for each chunk.
 const FIXED_COST_BYTES: usize = 256 << 10;
+/// Staging adds a hand-over between the host and the device at each end.
+const STAGED_FIXED_COST_BYTES: usize = 1 << 20;
 /// Long chunks are multiples of this many rows, so that they start aligned and fill their blocks.
 const ROUND_ROWS: usize = 1024;
 
@@ -66,11 +67,12 @@ impl Plan {
         let mut places: Vec<_> = operands.iter().map(place).collect();
         let row_bytes: usize = places.iter().map(|place| place.row_bytes).sum();
 
-        let wanted_depth = wishes.depth.unwrap_or(if staged { STAGED_DEPTH } else { DEPTH });
+        let wanted_depth = wishes.depth.unwrap_or(DEPTH);
         let chunk_rows = wishes.chunk_rows.unwrap_or_else(|| {
             let berth = budget / wanted_depth;
             let affordable = berth.saturating_sub(operands.len() * ALIGNMENT) / row_bytes.max(1);
-            let best = best_chunk_rows(rows, row_bytes, operands.len());
+            let fixed_cost = if staged { STAGED_FIXED_COST_BYTES } else { FIXED_COST_BYTES };
+            let best = best_chunk_rows(rows, row_bytes, fixed_cost * operands.len());
             let step = if best.min(affordable) >= 64 * ROUND_ROWS { ROUND_ROWS } else { 1 };
             (best.div_ceil(step).min(affordable / step) * step).max(1)
         });
@@ -148,7 +150,7 @@ fn count_rows(operands: &[Operand], wished: Option<usize>) -> Result<usize> {
 
 /// With n chunks a run pays n fixed costs, and one chunk's transfer that nothing overlaps.
 /// The sum is least where the two are equal.
-fn best_chunk_rows(rows: usize, row_bytes: usize, operands: usize) -> usize {
-    let chunks = (rows * row_bytes / (FIXED_COST_BYTES * operands)).isqrt();
+fn best_chunk_rows(rows: usize, row_bytes: usize, fixed_cost_bytes: usize) -> usize {
+    let chunks = (rows * row_bytes / fixed_cost_bytes).isqrt();
     rows.div_ceil(chunks.max(1))
 }

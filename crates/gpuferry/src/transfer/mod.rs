@@ -9,7 +9,7 @@ pub(crate) use self::endpoint::Endpoint;
 pub use self::endpoint::{Destination, Source};
 pub(crate) use self::fill::fill;
 pub use self::route::{CopyReport, Route, RouteChoice};
-pub(crate) use self::route::{Waiting, choose_route};
+use self::route::{Waiting, choose_route};
 use self::staging::{Pace, Stager};
 use crate::backend::{Access, Backend, Direction, RawCopy, StreamHandle};
 use crate::error::{Error, Result, check_lengths};

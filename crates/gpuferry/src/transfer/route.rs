@@ -62,12 +62,12 @@ const LEAST_STAGED_DOWNLOAD: usize = 64 << 10;
 
 /// Whether the caller waits for the copy in any case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Waiting {
+pub(super) enum Waiting {
     Always,
     OnlyIfNeeded,
 }
 
-pub(crate) fn choose_route(
+pub(super) fn choose_route(
     backend: &dyn Backend,
     copy: RawCopy,
     choice: RouteChoice,
@@ -92,9 +92,16 @@ pub(crate) fn choose_route(
         (Route::Driver, Waiting::Always) => backend.own_host_kind(host, copy.bytes),
         _ => backend.host_kind(host, copy.bytes),
     };
-    match kind {
-        HostKind::Pinned => Route::Pinned,
-        HostKind::Mixed => Route::Staged,
-        HostKind::Ordinary => for_ordinary,
+    Route::of(kind, for_ordinary)
+}
+
+impl Route {
+    /// The way for host memory of this kind, given the way for ordinary memory.
+    pub(crate) fn of(kind: HostKind, for_ordinary: Self) -> Self {
+        match kind {
+            HostKind::Pinned => Self::Pinned,
+            HostKind::Mixed => Self::Staged,
+            HostKind::Ordinary => for_ordinary,
+        }
     }
 }

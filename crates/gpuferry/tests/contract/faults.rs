@@ -40,7 +40,7 @@ fn a_fault_in_a_pipeline_reaches_every_waiter(rig: &Rig) -> Result<()> {
                     _ => rig.affine_chunk(chunk),
                 },
             );
-        assert_error!(run, DeviceLost, "mend the kernel");
+        assert_error!(run, DeviceLost, if rig.on_gpu() { "restart" } else { "open a new device" });
         assert_error!(bystander.join().unwrap(), DeviceLost);
     });
     assert_error!(rig.stream.synchronize(), DeviceLost);

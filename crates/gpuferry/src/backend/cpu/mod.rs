@@ -51,7 +51,7 @@ pub(crate) struct Cpu {
     next_handle: AtomicUsize,
     streams: Mutex<Streams>,
     events: Mutex<HashMap<EventHandle, Mark>>,
-    allocated: AtomicUsize,
+
     /// Mappings, since a heap would fragment around blocks this large.
     allocations: Mutex<HashMap<usize, Pages>>,
     pinned: PinnedRanges,
@@ -74,7 +74,7 @@ impl Cpu {
             next_handle: AtomicUsize::new(16),
             streams: Mutex::default(),
             events: Mutex::default(),
-            allocated: AtomicUsize::new(0),
+
             allocations: Mutex::default(),
             pinned: PinnedRanges::default(),
             pin_limit,
@@ -119,7 +119,8 @@ impl Backend for Cpu {
     }
 
     fn free_memory(&self) -> Result<usize> {
-        Ok(self.info.total_memory.saturating_sub(self.allocated.load(Ordering::Relaxed)))
+        let allocated = self.allocations.lock().values().map(Pages::len).sum();
+        Ok(self.info.total_memory.saturating_sub(allocated))
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -202,13 +203,12 @@ impl Backend for Cpu {
         unsafe { pages.as_ptr().write_bytes(JUNK, bytes) };
         let address = pages.as_ptr().expose_provenance();
         self.allocations.lock().insert(address, pages);
-        self.allocated.fetch_add(bytes, Ordering::Relaxed);
+
         Ok(address)
     }
 
-    unsafe fn free(&self, address: usize, bytes: usize) {
+    unsafe fn free(&self, address: usize, _bytes: usize) {
         self.allocations.lock().remove(&address);
-        self.allocated.fetch_sub(bytes, Ordering::Relaxed);
     }
 
     fn free_stalls(&self) -> bool {

@@ -64,15 +64,15 @@ macro_rules! in_context {
 }
 
 impl Cuda {
-    /// The id of the pinned allocation that holds `address`.
+    /// The id of the pinned allocation that holds `address`. The context is current.
     fn pinned_buffer_at(&self, address: usize) -> Option<u64> {
         let (mut memory_type, mut id): (c_uint, u64) = (0, 0);
         let mut attributes = [table::POINTER_MEMORY_TYPE, table::POINTER_BUFFER_ID];
         let mut values: [*mut c_void; 2] = [(&raw mut memory_type).cast(), (&raw mut id).cast()];
         // SAFETY: each value has its attribute's type, and the address is only looked up.
         unsafe {
-            in_context!(
-                self,
+            call!(
+                self.context.driver,
                 cuPointerGetAttributes(2, attributes.as_mut_ptr(), values.as_mut_ptr(), address)
             )
         }

@@ -1,6 +1,6 @@
 //! AVX2 and AVX-512 copy loops. One core's rate is bound by how many cache misses it keeps in
-//! flight, and the hardware prefetcher stops at each page. So the loops work on blocks of four
-//! pages, side by side, and prefetch the next block.
+//! flight, and the hardware prefetcher stops at each page. So the loops prefetch the next block of
+//! pages, and streaming ones work on four pages side by side.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -13,7 +13,7 @@ const LINE: usize = 64;
 const PAGES: usize = 4;
 const BLOCK: usize = PAGES * PAGE;
 /// How far ahead a cached copy asks for ownership of its destination.
-const OWN_AHEAD: usize = 8 * LINE;
+const OWN_AHEAD: usize = 32 * LINE;
 
 /// A loop that this processor can run.
 #[derive(Clone, Copy)]
@@ -59,14 +59,15 @@ fn for_each_line<const STREAMING: bool>(
     len: usize,
     copy_line: impl Fn(usize),
 ) {
-    for block in (0..len).step_by(BLOCK) {
+    let pages = if STREAMING { PAGES } else { 1 };
+    for block in (0..len).step_by(pages * PAGE) {
         for column in (0..PAGE).step_by(LINE) {
-            for page in 0..PAGES {
+            for page in 0..pages {
                 let at = block + page * PAGE + column;
                 // SAFETY: a prefetch never faults and changes no memory, whatever the address.
                 unsafe {
-                    _mm_prefetch::<_MM_HINT_T1>(source.wrapping_add(at + BLOCK).cast());
-                    if !STREAMING && column + OWN_AHEAD < PAGE {
+                    _mm_prefetch::<_MM_HINT_T1>(source.wrapping_add(at + pages * PAGE).cast());
+                    if !STREAMING && at + OWN_AHEAD < len {
                         asm!("prefetchw [{}]", in(reg) destination.wrapping_add(at + OWN_AHEAD), options(readonly, nostack, preserves_flags));
                     }
                 }

@@ -15,19 +15,23 @@ use crate::host::copy::Stores;
 pub(super) struct Batch {
     copy: RawCopy,
     slicing: Slicing,
+    stores: Stores,
     /// Bytes before this offset have been claimed. It may run past the end.
     claimed: AtomicUsize,
     uncopied: AtomicUsize,
 }
 
 impl Batch {
-    fn copy_piece(&self, stores: Stores) -> bool {
+    /// Returns false if no piece is left.
+    pub(super) fn copy_piece(&self) -> bool {
         let offset = self.claimed.fetch_add(self.slicing.piece_bytes, Ordering::Relaxed);
         let bytes = self.slicing.piece_bytes.min(self.copy.bytes.saturating_sub(offset));
         if bytes > 0 {
             let (source, destination) = (self.copy.source + offset, self.copy.destination + offset);
             // SAFETY: the piece is ours alone, and the batch can't end before we subtract it.
-            unsafe { host::copy::copy(source as *const u8, destination as *mut u8, bytes, stores) };
+            unsafe {
+                host::copy::copy(source as *const u8, destination as *mut u8, bytes, self.stores)
+            };
             self.uncopied.fetch_sub(bytes, Ordering::Release);
         }
         bytes > 0
@@ -49,8 +53,6 @@ pub(super) struct Board {
     news: AtomicU64,
     /// How many workers the latest news was for.
     called: AtomicUsize,
-    /// Whether filled slots are queuing up for the link.
-    pub(super) uploads_back_up: AtomicBool,
     seats: Vec<Seat>,
 }
 
@@ -67,7 +69,7 @@ impl Board {
             batches: BusyMutex::default(),
             news: AtomicU64::new(0),
             called: AtomicUsize::new(0),
-            uploads_back_up: AtomicBool::new(false),
+
             seats: (0..seats).map(|_| Seat::default()).collect(),
         }
     }
@@ -76,12 +78,15 @@ impl Board {
         self.seats.len()
     }
 
+    /// Posts the slice that starts at `offset` in its job.
+    ///
     /// # Safety
     /// Both ranges are host memory, valid, disjoint and undisturbed until the batch has ended.
-    pub(super) unsafe fn post(&self, copy: RawCopy, slicing: Slicing) -> Arc<Batch> {
+    pub(super) unsafe fn post(&self, copy: RawCopy, slicing: Slicing, offset: usize) -> Arc<Batch> {
         let batch = Arc::new(Batch {
             copy,
             slicing,
+            stores: slicing.stores(offset),
             claimed: AtomicUsize::new(0),
             uncopied: AtomicUsize::new(copy.bytes),
         });
@@ -96,11 +101,6 @@ impl Board {
         let mut batches = self.batches.lock();
         batches.retain(|batch| !batch.is_claimed());
         batches.iter().find(|batch| batch.slicing.helpers >= helpers).cloned()
-    }
-
-    /// Returns false if no piece is left.
-    pub(super) fn copy_piece(&self, batch: &Batch) -> bool {
-        batch.copy_piece(batch.slicing.stores(self.uploads_back_up.load(Ordering::Relaxed)))
     }
 
     pub(super) fn news(&self) -> u64 {

@@ -93,12 +93,7 @@ impl Stager {
     /// Turns the ring, and copies one piece if `has_time`. Returns whether there was anything to do.
     pub(crate) fn assist(&self, has_time: bool) -> bool {
         self.engine.turn()
-            || (has_time
-                && self
-                    .engine
-                    .board
-                    .next_batch(0)
-                    .is_some_and(|batch| self.engine.board.copy_piece(&batch)))
+            || (has_time && self.engine.board.next_batch(0).is_some_and(|batch| batch.copy_piece()))
     }
 
     /// Unpins the idle slots.

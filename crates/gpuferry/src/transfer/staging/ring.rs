@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use super::board::{Batch, Board};
 use super::job::Job;
@@ -11,9 +10,6 @@ use super::slots::{DOWNLOAD_SLOTS, Slot, Slots, UPLOAD_SLOTS};
 use crate::backend::{Direction, RawCopy, SharedBackend};
 use crate::error::{Error, Result};
 use crate::order::{Fence, Queue};
-
-/// With this many uploads queued, the link is behind the workers.
-const BACKLOG: usize = 2;
 
 pub(super) struct Ring {
     pub(super) slots: Slots,
@@ -82,17 +78,7 @@ impl Ring {
 
     /// Does whatever can be done without waiting, and returns whether there was any.
     pub(super) fn turn(&mut self, board: &Board) -> bool {
-        let progressed =
-            self.uploads.turn(&mut self.slots, board) | self.downloads.turn(&mut self.slots, board);
-        if progressed {
-            let on_link = self
-                .uploads
-                .passages
-                .iter()
-                .filter(|passage| matches!(passage.stage, Stage::Device(_)));
-            board.uploads_back_up.store(on_link.count() >= BACKLOG, Ordering::Relaxed);
-        }
-        progressed
+        self.uploads.turn(&mut self.slots, board) | self.downloads.turn(&mut self.slots, board)
     }
 }
 
@@ -205,7 +191,7 @@ impl Passage {
         // and it is retired only after the batch or the fence has ended.
         self.stage = unsafe {
             if by_host {
-                Stage::Host(board.post(copy, self.job.slicing))
+                Stage::Host(board.post(copy, self.job.slicing, offset))
             } else {
                 queue
                     .submit(&[], |backend, stream| backend.copy(copy, stream))

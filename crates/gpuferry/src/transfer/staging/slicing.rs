@@ -8,11 +8,20 @@ use crate::host::pages::HUGE_PAGE;
 /// Nothing overlaps a lone copy's first and last slice, so it wants at least this many.
 const FEWEST_SLICES: usize = 8;
 const SHORTEST_SLICE: usize = 512 << 10;
-const PIECE: usize = 256 << 10;
+const PIECE: usize = 128 << 10;
 /// About what a thread copies in the time that it takes to wake.
-const LEAST_PER_THREAD: usize = 512 << 10;
+const LEAST_PER_THREAD: usize = 256 << 10;
 /// A smaller download fits the cache, where the caller is likely to want it.
 const LEAST_STREAMED: usize = 4 << 20;
+/// A smaller copy is done before a second thread would be up.
+const LEAST_SHARED: usize = 1 << 20;
+/// Streaming stores fill a slot faster, but the device reads it faster from the last-level cache.
+/// That pays once the workers are ahead of the link, which takes this many of them and this long.
+const FEWEST_FOR_CACHED: usize = 8;
+const LONGEST_STREAMED_UPLOAD: usize = 64 << 20;
+/// Nothing pushes an upload's end out of the workers' own caches, where the device reads at a third
+/// of its rate. So this much is streamed in any case.
+const STREAMED_TAIL: usize = 12 << 20;
 
 /// The circumstances of a staged copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,8 +45,9 @@ pub(super) struct Slicing {
     /// How much shorter the first slice is.
     phase: usize,
     total: usize,
-    /// `None` for an upload.
-    download_stores: Option<Stores>,
+    /// How the host copies up to `streamed_from`.
+    stores: Stores,
+    streamed_from: usize,
 }
 
 impl Slicing {
@@ -46,23 +56,35 @@ impl Slicing {
         // Threads that touch one fresh huge page would each clear it, so each takes whole ones.
         let by_huge_pages = pace == Pace::FreshPages && copy.bytes >= 4 * HUGE_PAGE;
         let piece_bytes = if by_huge_pages { HUGE_PAGE } else { PIECE };
-        let (slice_bytes, crew) = match pace {
-            Pace::Pipelined => (slot_bytes, workers),
-            _ => (
-                (copy.bytes / FEWEST_SLICES)
-                    .next_power_of_two()
-                    .max(SHORTEST_SLICE)
-                    .max(piece_bytes)
-                    .min(slot_bytes),
-                (copy.bytes / piece_bytes.max(LEAST_PER_THREAD)).clamp(1, workers),
-            ),
+        let slice_bytes = match pace {
+            Pace::Pipelined => slot_bytes,
+            _ => (copy.bytes / FEWEST_SLICES)
+                .next_power_of_two()
+                .max(SHORTEST_SLICE)
+                .max(piece_bytes)
+                .min(slot_bytes),
         };
-        let download_stores = (copy.direction == Direction::Download).then_some(match pace {
+        let crew = match pace {
+            Pace::Pipelined => workers,
+            _ if copy.bytes < LEAST_SHARED => 1,
+            _ => (copy.bytes / piece_bytes.max(LEAST_PER_THREAD)).min(workers),
+        };
+        let (stores, streamed_from) = match (copy.direction, pace) {
             // Clearing a page has just brought it into the cache.
-            Pace::FreshPages => Stores::Plain,
-            Pace::Alone if copy.bytes < LEAST_STREAMED => Stores::Plain,
-            _ => Stores::Streaming,
-        });
+            (Direction::Download, Pace::FreshPages) => (Stores::Plain, copy.bytes),
+            (Direction::Download, Pace::Alone) if copy.bytes < LEAST_STREAMED => {
+                (Stores::Plain, copy.bytes)
+            }
+            (Direction::Upload, Pace::Pipelined) if crew >= FEWEST_FOR_CACHED => {
+                (Stores::Cached, copy.bytes)
+            }
+            (Direction::Upload, _)
+                if crew >= FEWEST_FOR_CACHED && copy.bytes > LONGEST_STREAMED_UPLOAD =>
+            {
+                (Stores::Cached, copy.bytes - STREAMED_TAIL)
+            }
+            _ => (Stores::Streaming, 0),
+        };
         let phase = if by_huge_pages { copy.destination % HUGE_PAGE.min(slice_bytes) } else { 0 };
         Self {
             helpers: crew - 1,
@@ -70,18 +92,14 @@ impl Slicing {
             slice_bytes,
             phase,
             total: copy.bytes,
-            download_stores,
+            stores,
+            streamed_from,
         }
     }
 
-    /// Streaming stores fill a slot faster, but the device reads it faster from the cache.
-    /// So an upload favours whichever of the two is behind.
-    pub(super) fn stores(&self, uploads_back_up: bool) -> Stores {
-        self.download_stores.unwrap_or(if uploads_back_up {
-            Stores::Cached
-        } else {
-            Stores::Streaming
-        })
+    /// How the host copies the slice that starts at `offset`.
+    pub(super) fn stores(&self, offset: usize) -> Stores {
+        if offset < self.streamed_from { self.stores } else { Stores::Streaming }
     }
 
     /// Where the slice that starts at `offset` ends.

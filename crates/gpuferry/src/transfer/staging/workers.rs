@@ -65,7 +65,7 @@ fn serve(engine: &Engine, seat: usize, closing: &AtomicBool) {
             return;
         }
         while let Some(batch) = engine.board.next_batch(seat + 1) {
-            while engine.board.copy_piece(&batch) {
+            while batch.copy_piece() {
                 on_watch();
             }
             worked_at = Instant::now();
