@@ -52,6 +52,8 @@ pub enum Command {
 pub enum Suite {
     /// Plain copies of every size, from ordinary and pinned memory
     Copy,
+    /// Priorities, urgent copies, the cost of ordering, and drops beside a long kernel
+    Streams,
 }
 
 #[derive(Debug, Args)]

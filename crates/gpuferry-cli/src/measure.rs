@@ -18,6 +18,8 @@ pub struct Sample {
 pub struct Timing {
     /// Without the first run.
     pub median: Duration,
+    /// Without the first run.
+    pub worst: Duration,
     pub first: Duration,
     /// Over every run.
     pub check: Check,
@@ -41,6 +43,7 @@ pub fn contest<C: Copy>(
     }
     let summarize = |samples: &Vec<Sample>| Timing {
         median: median(samples[1..].iter().map(|sample| sample.time)),
+        worst: samples[1..].iter().map(|sample| sample.time).max().unwrap_or_default(),
         first: samples[0].time,
         check: samples.iter().all(|sample| sample.right).into(),
     };

@@ -4,6 +4,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::race::Race;
+
 /// The result of a gpuferry call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -46,6 +48,13 @@ pub enum Error {
     #[non_exhaustive]
     WrongDevice { what: &'static str },
 
+    /// A per-thread default stream was used from another thread.
+    #[error(
+        "this per-thread default stream belongs to another thread; get this thread's own, or share a stream from Device::stream"
+    )]
+    #[non_exhaustive]
+    WrongThread {},
+
     /// The device has too little free memory.
     #[error(
         "the device can't allocate {requested} bytes, with {free} free; drop other buffers, or move the data in chunks with a Pipeline"
@@ -71,6 +80,13 @@ pub enum Error {
     )]
     #[non_exhaustive]
     PinningRefused { requested: usize, reason: String },
+
+    /// A part of the memory to register is pinned already.
+    #[error(
+        "the {bytes} bytes at {address:#x} overlap memory that is pinned already; register a range that lies inside or outside that memory, or copy without registering"
+    )]
+    #[non_exhaustive]
+    PinnedOverlap { address: usize, bytes: usize },
 
     /// One row of a pipeline's operands exceeds its device-memory budget.
     #[error(
@@ -105,6 +121,17 @@ pub enum Error {
     #[error("the device is lost: {cause}; {remedy}")]
     #[non_exhaustive]
     DeviceLost { cause: String, remedy: &'static str },
+
+    /// The race checker found two unordered accesses. The device takes no more work.
+    #[error("{0}")]
+    Race(Arc<Race>),
+
+    /// A host callback panicked. The stream went on.
+    #[error(
+        "a callback on `{stream}` panicked ({message}); mend it, as the stream's later work ran regardless"
+    )]
+    #[non_exhaustive]
+    CallbackPanicked { stream: String, message: String },
 
     /// A driver call failed for a reason that has no variant of its own.
     #[error("{call} failed with code {code}: {description}")]
@@ -142,7 +169,40 @@ impl Error {
 
     /// A lost device runs nothing more, so this error also proves that its work has ended.
     pub(crate) fn is_device_lost(&self) -> bool {
-        matches!(self, Self::DeviceLost { .. })
+        matches!(self, Self::DeviceLost { .. } | Self::Race(_))
+    }
+}
+
+/// An [`Error`] from a call that took a buffer, with that buffer. `?` turns it into the error alone.
+#[derive(thiserror::Error)]
+#[error("{error}")]
+pub struct HandoverError<B> {
+    pub(crate) error: Error,
+    pub(crate) buffer: Option<B>,
+}
+
+impl<B> HandoverError<B> {
+    /// What went wrong.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The error and the buffer. The buffer is withheld only if its copy may still be running,
+    /// as after a wait in a stream's callback.
+    pub fn into_parts(self) -> (Error, Option<B>) {
+        (self.error, self.buffer)
+    }
+}
+
+impl<B> From<HandoverError<B>> for Error {
+    fn from(failure: HandoverError<B>) -> Self {
+        failure.error
+    }
+}
+
+impl<B> fmt::Debug for HandoverError<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
     }
 }
 

@@ -14,7 +14,10 @@
 //! |---|---|
 //! | Open a GPU, or the CPU device | [`Device`] |
 //! | Copy and wait | [`Stream::upload`], [`Stream::download`], [`Stream::copy`] |
-//! | Copy without waiting | [`Stream::scope`], with a [`PinnedBuffer`] |
+//! | Copy without waiting | [`Stream::scope`] or [`Stream::start_upload`], with a [`PinnedBuffer`] or [`Device::register`] |
+//! | Order streams, or put one first | [`Stream::record`], [`Stream::wait`], [`Priority`] |
+//! | Work with another CUDA library | [`Device::foreign_stream`], [`Device::foreign_buffer`], [`Stream::with_raw`] |
+//! | Find races in `unsafe` code | [`DeviceBuilder::check_races`] |
 //! | Run a kernel | [`Device::compile`], [`Device::load_ptx`], [`Kernel::from_fn`], [`Stream::launch`] |
 //! | Overlap upload, kernel and download | [`Pipeline`] |
 //!
@@ -29,6 +32,7 @@ mod kernel;
 mod memory;
 mod order;
 mod pipeline;
+mod race;
 mod stream;
 mod transfer;
 
@@ -36,15 +40,19 @@ mod transfer;
 pub use bytemuck::Pod;
 
 pub use crate::device::{Device, DeviceBuilder, DeviceSelector, MemoryStats};
-pub use crate::error::{Error, Result};
+pub use crate::error::{Error, HandoverError, Result};
 pub use crate::info::{DeviceInfo, DeviceKind, Version};
 pub use crate::kernel::{
     AddKernel, Addable, CopyKernel, CudaSource, Dimensions, Kernel, KernelCall, Launch, Module,
 };
-pub use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut, PinnedBuffer};
+pub use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut, PinnedBuffer, Registered};
 pub use crate::pipeline::{Chunk, Pipeline, PipelineSummary};
-pub use crate::stream::{Event, Scope, Stream, StreamBuilder};
-pub use crate::transfer::{CopyReport, Destination, Route, RouteChoice, Source};
+pub use crate::race::{Race, RaceAccess};
+pub use crate::stream::{
+    Event, PendingCopy, PerThreadStream, Priority, RawAccess, Scope, Stream, StreamBuilder,
+    StreamKind,
+};
+pub use crate::transfer::{CopyReport, Destination, Lent, Route, RouteChoice, Source};
 
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]

@@ -9,12 +9,11 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::bare::BarePinned;
 use super::course::{Contender, Course, Way};
+use super::{GIB, MIB};
 use crate::measure::{Sample, Timing, contest, gigabytes_per_second, milliseconds, ratio, timed};
 use crate::progress;
 use crate::report::{Bound, Check, Measurement, Report, Target};
 
-const MIB: usize = 1 << 20;
-const GIB: usize = 1 << 30;
 const WORKER_COUNTS: [usize; 3] = [2, 4, 8];
 
 struct Bench<'a> {
@@ -110,7 +109,7 @@ impl Bench<'_> {
         suffix: &str,
         contenders: &[Contender],
     ) -> Result<Row> {
-        let label = format!("{}/{}{suffix}", way_name(way), size_name(bytes));
+        let label = format!("{}/{}{suffix}", way.name(), size_name(bytes));
         self.bar.set_message(label.clone());
         let rounds = match (self.quick || !self.on_gpu, bytes / MIB) {
             (true, 0) => 21,
@@ -293,6 +292,7 @@ impl Bench<'_> {
         match contender {
             Contender::Ordinary => "ordinary",
             Contender::Pinned => "pinned",
+            Contender::Scoped => "scoped",
             Contender::Plain if self.on_gpu => "driver",
             Contender::Plain => "memcpy",
             Contender::Link => "link",
@@ -341,14 +341,6 @@ fn our_threads_time() -> Option<Duration> {
         .flatten()
         .filter_map(run_time)
         .reduce(|sum, time| sum + time)
-}
-
-fn way_name(way: Way) -> &'static str {
-    match way {
-        Way::Up => "up",
-        Way::Down => "down",
-        Way::DownNew => "down-new",
-    }
 }
 
 fn size_name(bytes: usize) -> String {

@@ -20,12 +20,24 @@ pub enum Way {
     DownNew,
 }
 
+impl Way {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Up => "up",
+            Self::Down => "down",
+            Self::DownNew => "down-new",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Contender {
     /// gpuferry, with ordinary memory.
     Ordinary,
     /// gpuferry, with its pinned memory.
     Pinned,
+    /// The same, queued in a scope that then waits for it.
+    Scoped,
     /// The baseline with ordinary memory: the bare driver, or `memcpy` on the CPU device.
     Plain,
     /// The bare driver with its pinned memory. There is none on the CPU device.
@@ -37,6 +49,9 @@ trait Remote {
     fn upload(&mut self, source: &[u8]) -> Result<()>;
     fn download(&self, offset: usize, destination: &mut [u8]) -> Result<()>;
 
+    /// Switches to queuing each copy and then waiting, where that differs.
+    fn set_scoped(&mut self, _scoped: bool) {}
+
     fn download_new(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
         // Zeroed pages come untouched from the system, so the copy pays their faults.
         let mut values = vec![0; len];
@@ -44,17 +59,45 @@ trait Remote {
     }
 }
 
-impl Remote for (Stream, DeviceBuffer<u8>) {
+struct Ours {
+    stream: Stream,
+    buffer: DeviceBuffer<u8>,
+    scoped: bool,
+}
+
+impl Ours {
+    fn boxed(device: &Device, len: usize) -> Result<Box<dyn Remote>> {
+        Ok(Box::new(Self { stream: device.stream()?, buffer: device.zeros(len)?, scoped: false }))
+    }
+}
+
+impl Remote for Ours {
     fn upload(&mut self, source: &[u8]) -> Result<()> {
-        Ok(self.0.copy(source, self.1.slice_mut(..source.len())?).map(drop)?)
+        let (stream, front) = (&self.stream, self.buffer.slice_mut(..source.len())?);
+        if self.scoped {
+            stream.scope(|s| s.copy(source, front))
+        } else {
+            stream.copy(source, front)
+        }?;
+        Ok(())
     }
 
     fn download(&self, offset: usize, destination: &mut [u8]) -> Result<()> {
-        Ok(self.0.copy(self.1.slice(offset..offset + destination.len())?, destination).map(drop)?)
+        let (stream, part) = (&self.stream, self.buffer.slice(offset..offset + destination.len())?);
+        if self.scoped {
+            stream.scope(|s| s.copy(part, destination))
+        } else {
+            stream.copy(part, destination)
+        }?;
+        Ok(())
+    }
+
+    fn set_scoped(&mut self, scoped: bool) {
+        self.scoped = scoped;
     }
 
     fn download_new(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
-        Ok(self.0.download(self.1.slice(offset..offset + len)?)?)
+        Ok(self.stream.download(self.buffer.slice(offset..offset + len)?)?)
     }
 }
 
@@ -111,7 +154,7 @@ impl Course {
             pinned: device.pinned_zeros(len)?,
             link,
             echo: device.pinned_zeros(largest.min(SLACK * 4))?,
-            ours: Box::new((device.stream()?, device.zeros(len)?)),
+            ours: Ours::boxed(device, len)?,
             theirs,
             prepared_for_uploads: None,
             offsets: fastrand::Rng::with_seed(3),
@@ -120,7 +163,7 @@ impl Course {
 
     /// Moves gpuferry's side to a device with other settings. Only `Ordinary` may run on it.
     pub fn switch_to(&mut self, device: &Device) -> Result<()> {
-        self.ours = Box::new((device.stream()?, device.zeros(self.data.len())?));
+        self.ours = Ours::boxed(device, self.data.len())?;
         self.prepared_for_uploads = None;
         Ok(())
     }
@@ -148,10 +191,11 @@ impl Course {
         let expected = &self.data[offset..offset + len];
         let (remote, host) = match (contender, &mut self.link) {
             (Contender::Ordinary, _) => (&mut self.ours, &mut self.ordinary[..]),
-            (Contender::Pinned, _) => (&mut self.ours, &mut self.pinned[..]),
+            (Contender::Pinned | Contender::Scoped, _) => (&mut self.ours, &mut self.pinned[..]),
             (Contender::Link, Some(link)) => (&mut self.theirs, link.bytes()),
             (Contender::Plain | Contender::Link, _) => (&mut self.theirs, &mut self.ordinary[..]),
         };
+        remote.set_scoped(contender == Contender::Scoped);
         let (right, time) = match way {
             Way::Up => {
                 let ((), time) = timed(|| remote.upload(&host[offset..offset + len]))?;

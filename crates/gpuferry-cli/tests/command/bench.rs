@@ -87,6 +87,24 @@ fn bench_has_a_link_only_on_a_gpu() {
 }
 
 #[test]
+fn bench_streams_leaves_out_what_a_device_lacks() {
+    let report = Shell::new().json("bench streams --quick");
+    let (names, on_gpu) = (names(&report), report["device"]["kind"] == "cuda");
+    for name in [
+        "urgent/down/ordinary/high-pinned",
+        "bulk/up/pinned/alone",
+        "4KiB/up/scoped",
+        "drop/device",
+    ] {
+        assert!(names.contains(&&*format!("streams/{name}")), "{name}");
+    }
+    for name in ["kernel/high", "4KiB/up/link", "drop/cuMemFree"] {
+        assert_eq!(names.contains(&&*format!("streams/{name}")), on_gpu, "{name}");
+    }
+    assert_eq!(report["targets"].as_array().unwrap().is_empty(), !on_gpu);
+}
+
+#[test]
 fn a_closed_pipe_is_no_error() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);

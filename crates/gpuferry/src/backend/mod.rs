@@ -7,10 +7,13 @@
 pub(crate) mod callback;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+pub(crate) mod origin;
 mod pinned_ranges;
 
 use std::ffi::CStr;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use crate::error::{Error, Result};
@@ -20,6 +23,24 @@ pub(crate) type SharedBackend = Arc<dyn Backend>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct StreamHandle(pub(crate) usize);
+
+/// The default streams have CUDA's handles on every backend, and are never made or destroyed.
+impl StreamHandle {
+    pub(crate) const LEGACY: Self = Self(1);
+    /// It means another stream on each thread.
+    pub(crate) const PER_THREAD: Self = Self(2);
+}
+
+pub(crate) const LEGACY_NAME: &str = "legacy default stream";
+pub(crate) const PER_THREAD_NAME: &str = "per-thread default stream";
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct StreamTraits {
+    /// Whether it takes turns with the legacy stream.
+    pub(crate) blocking: bool,
+    /// Lower is more urgent.
+    pub(crate) priority: i32,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct EventHandle(pub(crate) usize);
@@ -82,12 +103,18 @@ pub(crate) struct Invocation {
     pub(crate) arguments: Vec<Argument>,
 }
 
-pub(crate) type HostKernel = Arc<dyn Fn(&Invocation) -> Result<()> + Send + Sync>;
+/// Work on the CPU device calls this before it touches a range, and stops at an error.
+pub(crate) type Declare<'a> = &'a dyn Fn(Range<usize>, Access) -> Result<()>;
+
+pub(crate) type HostKernel = Arc<dyn Fn(&Invocation, Declare<'_>) -> Result<()> + Send + Sync>;
+
+/// Neither running it nor dropping it unwinds.
+pub(crate) type Callback = Box<dyn FnOnce() + Send>;
 
 #[derive(Clone)]
 pub(crate) enum Code {
     Gpu(usize),
-    Cpu(HostKernel),
+    Cpu { name: Arc<str>, body: HostKernel },
 }
 
 /// A kernel and what it accepts.
@@ -106,18 +133,32 @@ pub(crate) trait Backend: Send + Sync {
     /// Waits for all work on the device, that of other libraries too.
     fn synchronize(&self) -> Result<()>;
 
-    /// A non-blocking stream.
-    fn create_stream(&self) -> Result<StreamHandle>;
+    /// How many urgent streams exist. It is kept here since all devices of one GPU share its link.
+    fn urgent_streams(&self) -> &AtomicUsize;
+
+    fn create_stream(&self, name: &str, traits: StreamTraits) -> Result<StreamHandle>;
+    /// Describes a stream that somebody else made, if it is on this device.
+    ///
+    /// # Safety
+    /// The handle is live.
+    unsafe fn inspect_stream(&self, stream: StreamHandle) -> Result<StreamTraits>;
     /// Returns at once; queued work still runs.
     fn destroy_stream(&self, stream: StreamHandle);
     fn synchronize_stream(&self, stream: StreamHandle) -> Result<()>;
+    fn query_stream(&self, stream: StreamHandle) -> Result<bool>;
     fn wait_event(&self, stream: StreamHandle, event: EventHandle) -> Result<()>;
+    /// The callback is dropped without running if the device is lost first.
+    fn add_callback(&self, stream: StreamHandle, callback: Callback) -> Result<()>;
 
     fn create_event(&self, timed: bool) -> Result<EventHandle>;
     fn destroy_event(&self, event: EventHandle);
     /// Waits that were queued earlier keep the event's earlier meaning.
     fn record_event(&self, event: EventHandle, stream: StreamHandle) -> Result<()>;
     fn query_event(&self, event: EventHandle) -> Result<bool>;
+    /// A query for housekeeping, which no work depends on. It may say no of an event that is complete.
+    fn peek_event(&self, event: EventHandle) -> Result<bool> {
+        self.query_event(event)
+    }
     fn synchronize_event(&self, event: EventHandle) -> Result<()>;
     /// Between two timed events that are complete; zero if `end` came first.
     fn elapsed(&self, start: EventHandle, end: EventHandle) -> Result<Duration>;
@@ -129,12 +170,14 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn free(&self, address: usize, bytes: usize);
     /// Whether `free` waits for the whole device.
     fn free_stalls(&self) -> bool;
+    /// Whether this may be an address in the device's memory.
+    fn may_hold(&self, address: usize) -> bool;
     /// Gives idle device memory back.
     fn trim(&self) -> Result<()>;
 
     /// # Safety
-    /// The range is writable and stays mapped until it is unregistered.
-    unsafe fn register(&self, address: usize, bytes: usize) -> Result<()>;
+    /// The range allows `access`, and stays mapped until it is unregistered.
+    unsafe fn register(&self, address: usize, bytes: usize, access: Access) -> Result<()>;
     /// May wait for the whole device.
     fn unregister(&self, address: usize);
     /// Knows only what was registered here, and is quick. `bytes` is not zero.

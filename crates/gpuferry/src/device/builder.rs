@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Device, DeviceSelector, Shared};
+use super::{Device, DeviceSelector, Shared, checks};
+use crate::backend::cpu::Checks;
 use crate::backend::{SharedBackend, callback, cpu, cuda};
 use crate::error::{Error, Result};
 use crate::host::limits;
@@ -21,6 +22,8 @@ const MOST_WORKERS: usize = 14;
 pub struct DeviceBuilder {
     workers: Option<usize>,
     pinned_budget: Option<usize>,
+    check_races: Option<bool>,
+    shuffle: Option<u64>,
 }
 
 impl DeviceBuilder {
@@ -33,10 +36,32 @@ impl DeviceBuilder {
     }
 
     /// Limits pinned memory to `bytes`; by default, a quarter of the RAM that the process may use.
-    /// Up to half of it, and at most 64 MiB, is set aside for staging.
+    /// Up to half of it, and at most 128 MiB, is set aside for staging.
     pub fn pinned_budget(mut self, bytes: usize) -> Self {
         self.pinned_budget = Some(bytes);
         self
+    }
+
+    /// Makes the CPU device check for races, which `unsafe` launches and raw handles can cause.
+    /// The default is `GPUFERRY_CHECK`, or else off. With this on, `Auto` opens the CPU device.
+    ///
+    /// If no wait orders two accesses to the same bytes, and one of them writes, the second doesn't
+    /// run, and every later call returns [`Error::Race`]. Their timing doesn't matter.
+    pub fn check_races(mut self, check: bool) -> Self {
+        self.check_races = Some(check);
+        self
+    }
+
+    /// Makes the CPU device run its operations one at a time, in a legal order that `seed` picks.
+    /// The default is `GPUFERRY_SHUFFLE`, or else off. With a seed, `Auto` opens the CPU device.
+    pub fn shuffle(mut self, seed: u64) -> Self {
+        self.shuffle = Some(seed);
+        self
+    }
+
+    pub(super) fn checks(&self) -> Result<Checks> {
+        let Checks { races, shuffle } = checks::from_env()?;
+        Ok(Checks { races: self.check_races.unwrap_or(races), shuffle: self.shuffle.or(shuffle) })
     }
 
     /// Opens a device. Pass [`DeviceSelector::from_env`] to choose as [`Device::auto`] does.
@@ -45,8 +70,20 @@ impl DeviceBuilder {
         if self.workers == Some(0) {
             return Err(Error::invalid("workers", "it is 0; use at least 1"));
         }
-        selector
-            .resolve(|ordinal| self.assemble(cuda::open(ordinal)?), || self.assemble(cpu::open()))
+        if matches!(selector, DeviceSelector::Cuda(_))
+            && (self.check_races == Some(true) || self.shuffle.is_some())
+        {
+            return Err(Error::Unsupported {
+                what: "checking for races or shuffling",
+                remedy: "open the CPU device",
+            });
+        }
+        let checks = self.checks()?;
+        selector.resolve(
+            checks,
+            |ordinal| self.assemble(cuda::open(ordinal)?),
+            || self.assemble(cpu::open(checks)),
+        )
     }
 
     pub(crate) fn assemble(&self, backend: SharedBackend) -> Result<Device> {
@@ -63,7 +100,7 @@ impl DeviceBuilder {
             stager,
             spare_queues: SpareQueues::new(backend.clone()),
             memory: DevicePool::new(backend.clone()),
-            zeroing: Queue::new(&backend)?,
+            zeroing: Queue::internal(&backend, "zeroing")?,
             backend,
         };
         Ok(Device { shared: Arc::new(shared), fallback_reason: None })

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod builder;
+mod checks;
 mod selector;
 
 use std::collections::BTreeMap;
@@ -13,10 +14,11 @@ use parking_lot::Mutex;
 
 pub use self::builder::DeviceBuilder;
 pub use self::selector::DeviceSelector;
+use crate::backend::origin::Origin;
 use crate::backend::{SharedBackend, callback, cuda};
-use crate::error::{Error, Result};
+use crate::error::{Error, HandoverError, Result};
 use crate::info::DeviceInfo;
-use crate::memory::{DeviceBuffer, DevicePool, PinnedBuffer, PinnedPool};
+use crate::memory::{DeviceBuffer, DevicePool, PinnedBuffer, PinnedPool, Registered};
 use crate::order::{Queue, SpareQueues};
 use crate::transfer::{self, staging::Stager};
 
@@ -35,7 +37,7 @@ pub(crate) struct Shared {
     pub(crate) stager: Stager,
     pub(crate) spare_queues: SpareQueues,
     pub(crate) memory: Arc<DevicePool>,
-    pinned: Arc<PinnedPool>,
+    pub(crate) pinned: Arc<PinnedPool>,
     pinned_budget: usize,
     /// Zeroes new buffers, so it never waits for a user's work.
     zeroing: Queue,
@@ -49,9 +51,9 @@ pub struct MemoryStats {
     pub device_in_use: usize,
     /// The limit on the sum of `pinned_in_use`, `pinned_idle` and `staging_reserved`.
     pub pinned_budget: usize,
-    /// Pinned memory in live [`PinnedBuffer`]s.
+    /// Pinned memory in live [`PinnedBuffer`]s, and memory of yours that is registered.
     pub pinned_in_use: usize,
-    /// Pinned memory that is kept for reuse.
+    /// Pinned memory that is kept for reuse, and dropped [`Registered`] buffers.
     pub pinned_idle: usize,
     /// The part of the budget that is set aside for staging.
     pub staging_reserved: usize,
@@ -65,9 +67,10 @@ impl Device {
     /// Opens the device that `GPUFERRY_DEVICE` names: `auto`, `cpu` or an ordinal.
     ///
     /// With `auto`, or without the variable, that is GPU 0. If there is no usable GPU it is the CPU
-    /// device, and [`fallback_reason`](Self::fallback_reason) says why.
+    /// device, and [`fallback_reason`](Self::fallback_reason) says why. `GPUFERRY_CHECK=1` and
+    /// `GPUFERRY_SHUFFLE` choose the CPU device too: see [`DeviceBuilder::check_races`].
     pub fn auto() -> Result<Self> {
-        DeviceSelector::from_env()?.resolve(Self::cuda, Self::cpu)
+        DeviceSelector::from_env()?.resolve(Self::builder().checks()?, Self::cuda, Self::cpu)
     }
 
     /// Opens a GPU, and never falls back. Every call with one ordinal shares one set of pools and
@@ -131,7 +134,9 @@ impl Device {
     }
 
     /// Allocates `len` zeroed elements of device memory.
+    #[track_caller]
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        let _serving = Origin::caller(None).serve();
         let mut buffer = DeviceBuffer::unwritten(&self.shared.memory, len)?;
         transfer::fill(&self.shared.zeroing, buffer.as_view_mut(), T::zeroed())?;
         Ok(buffer)
@@ -139,6 +144,8 @@ impl Device {
 
     /// Allocates `len` zeroed elements of pinned host memory.
     pub fn pinned_zeros<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
+        // Buffers whose copies were abandoned may have come free.
+        self.shared.memory.tidy();
         PinnedBuffer::zeros(&self.shared.pinned, len)
     }
 
@@ -147,6 +154,28 @@ impl Device {
         let mut buffer = self.pinned_zeros(values.len())?;
         buffer.copy_from_slice(values);
         Ok(buffer)
+    }
+
+    /// Pins a buffer of yours where it is, within the pinned budget, so that its copies are direct
+    /// and can be asynchronous. That takes longer than one staged copy, so it pays only with reuse.
+    ///
+    /// For borrowed memory, see [`Scope::register`](crate::Scope::register).
+    ///
+    /// ```
+    /// # let gpu = gpuferry::Device::auto()?;
+    /// let mut values = gpu.register(vec![0u32; 1000])?;
+    /// let stream = gpu.stream()?;
+    /// let report = stream.copy(&stream.upload(&[7; 1000])?, &mut values)?;
+    /// assert_eq!(report.route, gpuferry::Route::Pinned);
+    /// assert_eq!(values.into_inner()?, [7; 1000]);
+    /// # Ok::<(), gpuferry::Error>(())
+    /// ```
+    pub fn register<T: Pod, B: AsMut<[T]> + Send + 'static>(
+        &self,
+        buffer: B,
+    ) -> Result<Registered<T, B>, HandoverError<B>> {
+        self.shared.memory.tidy();
+        Registered::new(&self.shared.pinned, buffer)
     }
 
     /// How much memory this device holds now.

@@ -3,7 +3,8 @@
 use std::str::FromStr;
 use std::sync::Arc;
 
-use super::Device;
+use super::{Device, checks};
+use crate::backend::cpu::Checks;
 use crate::error::{Error, Result};
 
 const VARIABLE: &str = "GPUFERRY_DEVICE";
@@ -24,10 +25,7 @@ pub enum DeviceSelector {
 impl DeviceSelector {
     /// Reads `GPUFERRY_DEVICE`. Unset or empty means [`Auto`](Self::Auto).
     pub fn from_env() -> Result<Self> {
-        match std::env::var_os(VARIABLE).filter(|value| !value.is_empty()) {
-            Some(value) => Self::parse(VARIABLE, &value.to_string_lossy()),
-            None => Ok(Self::Auto),
-        }
+        checks::variable(VARIABLE).map_or(Ok(Self::Auto), |value| Self::parse(VARIABLE, &value))
     }
 
     fn parse(what: &'static str, text: &str) -> Result<Self> {
@@ -45,13 +43,23 @@ impl DeviceSelector {
 
     pub(super) fn resolve(
         self,
-        cuda: impl FnOnce(usize) -> Result<Device>,
+        checks: Checks,
+        cuda: impl Fn(usize) -> Result<Device>,
         cpu: impl FnOnce() -> Result<Device>,
     ) -> Result<Device> {
+        let first_gpu = || {
+            if checks == Checks::default() {
+                return cuda(0);
+            }
+            Err(Error::NoGpu {
+                reason: "race checks or a shuffle were asked for, which only the CPU device has"
+                    .into(),
+            })
+        };
         match self {
             Self::Cpu => cpu(),
             Self::Cuda(ordinal) => cuda(ordinal),
-            Self::Auto => match cuda(0) {
+            Self::Auto => match first_gpu() {
                 Err(reason @ Error::NoGpu { .. }) => {
                     Ok(Device { fallback_reason: Some(Arc::new(reason)), ..cpu()? })
                 }

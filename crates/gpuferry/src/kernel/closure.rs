@@ -1,13 +1,15 @@
 //! Closures as kernels, for the CPU device.
 
 use std::cell::Cell;
+use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 
 use super::{Dimensions, Kernel};
-use crate::backend::{Access, Argument, Code, Function, Invocation};
+use crate::backend::{Access, Argument, Code, Declare, Function, Invocation};
 use crate::error::{Error, Result};
+use crate::memory::ranges;
 
 /// The limits of current GPUs, so that a launch they would reject fails here too.
 const MAX_THREADS: u32 = 1024;
@@ -16,9 +18,9 @@ const MAX_SHARED_BYTES: usize = 227 << 10;
 /// What a closure kernel gets: the arguments of its launch, by position, and the shape.
 ///
 /// As on a GPU, arguments are bytes. Their sizes are checked, but not their types.
-#[derive(Debug)]
 pub struct KernelCall<'a> {
     invocation: &'a Invocation,
+    declare: Declare<'a>,
     /// Which `write` arguments have been handed out.
     taken: Vec<Cell<bool>>,
 }
@@ -48,13 +50,13 @@ impl Kernel {
         body: impl Fn(&KernelCall<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
         let own_name = name.to_owned();
-        let run = move |invocation: &Invocation| {
+        let run = move |invocation: &Invocation, declare: Declare<'_>| {
             let taken = vec![Cell::new(false); invocation.arguments.len()];
-            body(&KernelCall { invocation, taken })
+            body(&KernelCall { invocation, declare, taken })
                 .map_err(|error| Error::user(format!("the kernel `{own_name}` failed ({error})")))
         };
         let function = Function {
-            code: Code::Cpu(Arc::new(run)),
+            code: Code::Cpu { name: name.into(), body: Arc::new(run) },
             max_threads: MAX_THREADS,
             max_shared_bytes: MAX_SHARED_BYTES,
             parameter_sizes: None,
@@ -100,6 +102,34 @@ impl KernelCall<'_> {
         })
     }
 
+    /// The `len` elements at a device pointer, to read. The race checker sees this access.
+    ///
+    /// # Safety
+    /// The range lies within one allocation, and this kernel holds no mutable slice of it. Work that
+    /// writes it, and its release, are ordered against this launch, or races are checked.
+    pub unsafe fn read_raw<T: Pod>(&self, device_ptr: u64, len: usize) -> Result<&[T]> {
+        let start = self.raw_memory(device_ptr, len, Access::Read)?;
+        // SAFETY: the caller's promise; the checker refuses an access that is unordered.
+        Ok(unsafe { std::slice::from_raw_parts(start, len) })
+    }
+
+    /// The `len` elements at a device pointer, to write. The race checker sees this access.
+    ///
+    /// # Safety
+    /// As for [`read_raw`](Self::read_raw), for shared slices and for work that reads too.
+    #[allow(clippy::mut_from_ref, reason = "the caller makes the reference unique")]
+    pub unsafe fn write_raw<T: Pod>(&self, device_ptr: u64, len: usize) -> Result<&mut [T]> {
+        let start = self.raw_memory(device_ptr, len, Access::Write)?;
+        // SAFETY: as in `read_raw`.
+        Ok(unsafe { std::slice::from_raw_parts_mut(start, len) })
+    }
+
+    fn raw_memory<T: Pod>(&self, device_ptr: u64, len: usize, access: Access) -> Result<*mut T> {
+        let range = ranges::at_pointer::<T>(device_ptr, len)?;
+        (self.declare)(range.clone(), access)?;
+        Ok(if range.is_empty() { std::ptr::dangling_mut() } else { range.start as *mut T })
+    }
+
     /// The number of blocks.
     pub fn grid(&self) -> Dimensions {
         <(u32, u32, u32)>::from(self.invocation.grid).into()
@@ -141,6 +171,12 @@ impl KernelCall<'_> {
                 ),
             )),
         }
+    }
+}
+
+impl fmt::Debug for KernelCall<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("KernelCall").field(self.invocation).finish()
     }
 }
 

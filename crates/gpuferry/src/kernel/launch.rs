@@ -154,7 +154,9 @@ impl<'a> Launch<'a> {
     /// The arguments match the kernel's parameters. The kernel stays within the memory that it is
     /// given and writes only what was added with [`write`](Self::write). Any other memory that it
     /// uses stays valid, and free of conflicting work, until it has ended.
+    #[track_caller]
     pub unsafe fn submit(mut self) -> Result<()> {
+        let _serving = self.stream.serve();
         let (grid, block) = self.shape()?;
         self.check_arguments()?;
         if let Some(module) = &self.kernel.module {

@@ -183,8 +183,8 @@ impl Drop for Loaded {
                 self.0.unload_module(self.1);
             }
         }
-        self.pool
-            .dropped_code
-            .hold(self.tracker.take_fences(), Unload(self.tracker.backend.clone(), self.handle));
+        let (pool, fences) = (self.pool.clone(), self.tracker.take_fences());
+        let unload = Unload(self.tracker.backend.clone(), self.handle);
+        callback::release(move || pool.dropped_code.hold(fences, unload));
     }
 }

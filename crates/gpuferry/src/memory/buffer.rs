@@ -12,8 +12,8 @@ use super::device_pool::{Allocation, DevicePool};
 use super::view::{DeviceView, DeviceViewMut, Elements, exclusive_methods, shared_methods};
 use crate::error::{Result, byte_size};
 
-/// An array in device memory, from [`Device::zeros`](crate::Device::zeros) or
-/// [`Stream::upload`](crate::Stream::upload).
+/// An array in device memory, from [`Device::zeros`](crate::Device::zeros),
+/// [`Stream::upload`](crate::Stream::upload) or [`Device::foreign_buffer`](crate::Device::foreign_buffer).
 ///
 /// It remembers the work that is pending on it, so any stream may use it: conflicting operations
 /// run in the order of the calls. Dropping it doesn't wait; the memory is reused once that work
@@ -28,6 +28,21 @@ impl<T: Pod> DeviceBuffer<T> {
     /// The caller overwrites it before a user can read it.
     pub(crate) fn unwritten(pool: &Arc<DevicePool>, len: usize) -> Result<Self> {
         Ok(Self { allocation: pool.allocate(byte_size::<T>(len)?)?, len, element: PhantomData })
+    }
+
+    /// The range is device memory, fit for `T`, until `owner` is dropped.
+    pub(crate) fn adopted(
+        pool: &Arc<DevicePool>,
+        address: usize,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Self {
+        let owner = Box::new(parking_lot::Mutex::new(owner));
+        Self {
+            allocation: pool.adopt(address, len * size_of::<T>(), Some(owner)),
+            len,
+            element: PhantomData,
+        }
     }
 
     pub(crate) fn elements(&self) -> Elements<'_, T> {

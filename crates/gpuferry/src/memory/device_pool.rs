@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::backend::{SharedBackend, callback};
 use crate::error::{Error, Result};
-use crate::order::{Deferred, Region, Tracker};
+use crate::order::{Deferred, Fence, Region, Tracker};
 
 pub(crate) struct DevicePool {
     backend: SharedBackend,
@@ -17,8 +17,10 @@ pub(crate) struct DevicePool {
 
 /// Device memory, which may hold anything. Dropping it never waits.
 pub(crate) struct Allocation {
-    /// `None` if empty.
-    memory: Option<Memory>,
+    address: usize,
+    bytes: usize,
+    /// Dropping it releases the memory. `None` if there is nothing to release.
+    owner: Option<Box<dyn Send + Sync>>,
     tracker: Tracker,
     pool: Arc<DevicePool>,
 }
@@ -44,10 +46,33 @@ impl DevicePool {
     pub(crate) fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
         callback::forbid()?;
         let memory = (bytes > 0).then(|| self.obtain(bytes)).transpose()?;
-        Ok(Allocation { memory, tracker: Tracker::new(self.backend.clone()), pool: self.clone() })
+        let address = memory.as_ref().map_or(0, |memory| memory.address);
+        Ok(self.adopt(address, bytes, memory.map(|memory| Box::new(memory) as _)))
+    }
+
+    /// The range is device memory until `owner` is dropped.
+    pub(super) fn adopt(
+        self: &Arc<Self>,
+        address: usize,
+        bytes: usize,
+        owner: Option<Box<dyn Send + Sync>>,
+    ) -> Allocation {
+        Allocation {
+            address,
+            bytes,
+            owner,
+            tracker: Tracker::new(self.backend.clone()),
+            pool: self.clone(),
+        }
+    }
+
+    /// Keeps a user's buffer alive until `fence` has ended.
+    pub(crate) fn keep(&self, fence: Fence, buffer: impl Send + 'static) {
+        self.deferred.hold(vec![fence], buffer);
     }
 
     fn obtain(&self, bytes: usize) -> Result<Memory> {
+        callback::catch_up();
         self.deferred.collect();
         let address = match self.backend.allocate(bytes) {
             Err(Error::OutOfDeviceMemory { .. }) if bytes <= self.backend.info().total_memory => {
@@ -67,12 +92,14 @@ impl DevicePool {
 
     /// Releases dropped memory, if that can be done without waiting.
     pub(crate) fn tidy(&self) {
+        callback::catch_up();
         if !self.backend.free_stalls() && callback::forbid().is_ok() {
             self.deferred.collect();
         }
     }
 
     pub(crate) fn trim(&self) -> Result<()> {
+        callback::catch_up();
         self.deferred.flush()?;
         self.dropped_code.collect();
         self.backend.trim()
@@ -85,17 +112,18 @@ impl DevicePool {
 
 impl Allocation {
     pub(crate) fn region(&self) -> Region<'_> {
-        let (address, bytes) =
-            self.memory.as_ref().map_or((0, 0), |memory| (memory.address, memory.bytes));
-        Region { tracker: &self.tracker, address, bytes }
+        Region { tracker: &self.tracker, address: self.address, bytes: self.bytes }
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if let Some(memory) = self.memory.take() {
-            self.pool.deferred.hold(self.tracker.take_fences(), memory);
-            self.pool.tidy();
+        if let Some(owner) = self.owner.take() {
+            let (pool, fences) = (self.pool.clone(), self.tracker.take_fences());
+            callback::release(move || {
+                pool.deferred.hold(fences, owner);
+                pool.tidy();
+            });
         }
     }
 }

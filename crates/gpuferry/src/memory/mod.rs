@@ -2,13 +2,21 @@
 
 mod buffer;
 mod device_pool;
+mod parked;
 mod pinned;
 mod pinned_pool;
+mod pinned_range;
+pub(crate) mod ranges;
+mod registered;
 mod view;
 
 pub use self::buffer::DeviceBuffer;
 pub(crate) use self::device_pool::DevicePool;
+pub(crate) use self::parked::Parked;
 pub use self::pinned::PinnedBuffer;
-pub(crate) use self::pinned_pool::{PinnedPages, PinnedPool};
+pub(crate) use self::pinned_pool::{PinnedPool, Registration};
+pub(crate) use self::pinned_range::PinnedRange;
+pub use self::registered::Registered;
+pub(crate) use self::registered::bytes_of;
 pub(crate) use self::view::Elements;
 pub use self::view::{DeviceView, DeviceViewMut};

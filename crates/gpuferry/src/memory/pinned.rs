@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::pinned_pool::{PinnedPages, PinnedPool};
+use super::pinned_pool::PinnedPool;
+use super::pinned_range::PinnedRange;
 use crate::error::{Result, byte_size};
 use crate::host::pages::PAGE;
 
@@ -18,7 +19,7 @@ use crate::host::pages::PAGE;
 /// part of that slice is recognised as pinned. Dropping it returns the memory to a pool.
 pub struct PinnedBuffer<T> {
     /// `None` if empty.
-    block: Option<PinnedPages>,
+    block: Option<PinnedRange>,
     len: usize,
     pool: Arc<PinnedPool>,
     element: PhantomData<T>,

@@ -1,52 +1,25 @@
 //! Pinned host memory within a budget. Unpinning stalls until the GPU is idle, so blocks are kept
 //! for reuse until the budget needs their room or the user trims.
 
-use parking_lot::Mutex;
+use std::sync::Arc;
 
-use crate::backend::{SharedBackend, callback};
+use parking_lot::{Mutex, ReentrantMutex};
+
+use super::pinned_range::PinnedRange;
+use crate::backend::{Access, HostKind, SharedBackend, callback};
 use crate::error::{Error, Result};
-use crate::host::pages::{self, PAGE, Pages};
+use crate::host::pages::{self, PAGE};
 
 /// An idle block serves a request that is smaller by at most this share.
 const SLACK_SHARE: usize = 8;
-
-/// Pages that are registered with the driver until dropped.
-pub(crate) struct PinnedPages {
-    pages: Pages,
-    backend: SharedBackend,
-}
-
-impl PinnedPages {
-    /// Zeroed. The driver would fault pages in one at a time, so `threads` touch them first.
-    pub(crate) fn new(backend: &SharedBackend, bytes: usize, threads: usize) -> Result<Self> {
-        let mut pages = Pages::new(bytes)?;
-        pages.touch(threads);
-        // SAFETY: the pages are writable, and `drop` unregisters them before they are unmapped.
-        unsafe { backend.register(pages.as_ptr().expose_provenance(), bytes) }?;
-        Ok(Self { pages, backend: backend.clone() })
-    }
-
-    pub(crate) fn as_ptr(&self) -> *mut u8 {
-        self.pages.as_ptr()
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.pages.len()
-    }
-}
-
-impl Drop for PinnedPages {
-    fn drop(&mut self) {
-        self.backend.unregister(self.as_ptr().addr());
-    }
-}
 
 pub(crate) struct PinnedPool {
     backend: SharedBackend,
     limit: usize,
     threads: usize,
     /// Held while pinning and unpinning, so that the limit holds at every moment. Taken first.
-    resizing: Mutex<()>,
+    /// Unpinning drops a user's buffer, whose code may come back here.
+    resizing: ReentrantMutex<()>,
     /// Never held across a slow call, so that giving a block back never waits.
     state: Mutex<State>,
 }
@@ -55,48 +28,84 @@ pub(crate) struct PinnedPool {
 struct State {
     in_use: usize,
     /// The longest idle first.
-    idle: Vec<PinnedPages>,
+    idle: Vec<Idle>,
+}
+
+struct Idle {
+    range: PinnedRange,
+    /// A user's memory only waits here to be unpinned.
+    reusable: bool,
+}
+
+/// A user's memory that is pinned, within the budget. Dropping it unpins at once.
+pub(crate) struct Registration {
+    range: Option<PinnedRange>,
+    pool: Arc<PinnedPool>,
 }
 
 impl State {
     fn idle_bytes(&self) -> usize {
-        self.idle.iter().map(PinnedPages::len).sum()
+        self.idle.iter().map(|idle| idle.range.len()).sum()
     }
 }
 
 impl PinnedPool {
     pub(crate) fn new(backend: SharedBackend, limit: usize, threads: usize) -> Self {
-        Self { backend, limit, threads, resizing: Mutex::new(()), state: Mutex::default() }
+        Self { backend, limit, threads, resizing: ReentrantMutex::new(()), state: Mutex::default() }
     }
 
     /// A block whose first `bytes` are zero. `bytes` is between 1 and `isize::MAX`.
-    pub(super) fn take(&self, bytes: usize) -> Result<PinnedPages> {
+    pub(super) fn take(&self, bytes: usize) -> Result<PinnedRange> {
         callback::forbid()?;
         let size = bytes.next_multiple_of(PAGE);
-        let Some(block) = self.reuse(size) else { return self.grow(size) };
+        let Some(block) = self.reuse(size) else {
+            return self.grow(size, || PinnedRange::allocate(&self.backend, size, self.threads));
+        };
         // SAFETY: the block is initialised, at least this long, and ours alone.
         let recycled = unsafe { std::slice::from_raw_parts_mut(block.as_ptr(), bytes) };
         pages::in_parallel(recycled, self.threads, |part| part.fill(0));
         Ok(block)
     }
 
-    fn reuse(&self, size: usize) -> Option<PinnedPages> {
+    fn reuse(&self, size: usize) -> Option<PinnedRange> {
         let mut state = self.state.lock();
-        let fitting = state
-            .idle
-            .iter()
-            .enumerate()
-            .filter(|(_, block)| (size..=size + size / SLACK_SHARE).contains(&block.len()));
-        let (index, _) = fitting.min_by_key(|(_, block)| block.len())?;
-        let block = state.idle.remove(index);
+        let fitting = state.idle.iter().enumerate().filter(|(_, idle)| {
+            idle.reusable && (size..=size + size / SLACK_SHARE).contains(&idle.range.len())
+        });
+        let (index, _) = fitting.min_by_key(|(_, idle)| idle.range.len())?;
+        let block = state.idle.remove(index).range;
         state.in_use += block.len();
         Some(block)
     }
 
-    fn grow(&self, size: usize) -> Result<PinnedPages> {
+    /// Pins a user's memory. `None` if it is empty, or lies within memory that is pinned already.
+    ///
+    /// # Safety
+    /// As for [`PinnedRange::register`].
+    pub(crate) unsafe fn register(
+        self: &Arc<Self>,
+        memory: *const [u8],
+        access: Access,
+        owner: impl Clone + Send + Sync + 'static,
+    ) -> Result<Option<Registration>> {
+        callback::forbid()?;
+        let (address, bytes) = (memory.expose_provenance(), memory.len());
+        // Before the lookup, so that two threads that register one range share it.
+        let _resizing = self.resizing.lock();
+        if bytes == 0 || self.backend.host_kind(address, bytes) == HostKind::Pinned {
+            return Ok(None);
+        }
+        // SAFETY: the caller's promise.
+        let pin = || unsafe {
+            PinnedRange::register(&self.backend, address, bytes, access, owner.clone())
+        };
+        Ok(Some(Registration { range: Some(self.grow(bytes, pin)?), pool: self.clone() }))
+    }
+
+    fn grow(&self, size: usize, pin: impl Fn() -> Result<PinnedRange>) -> Result<PinnedRange> {
         let _resizing = self.resizing.lock();
         drop(self.make_room(size)?);
-        let pin = || PinnedPages::new(&self.backend, size, self.threads);
+
         let block = match pin() {
             // The system's own limit may be lower than ours, and idle blocks count towards it.
             Err(Error::PinningRefused { .. }) if self.release_idle() => pin(),
@@ -107,9 +116,9 @@ impl PinnedPool {
     }
 
     /// Returns the idle blocks that have to go.
-    fn make_room(&self, size: usize) -> Result<Vec<PinnedPages>> {
+    fn make_room(&self, size: usize) -> Result<Vec<Idle>> {
         let mut state = self.state.lock();
-        let Some(room) = (self.limit - state.in_use).checked_sub(size) else {
+        let Some(room) = self.limit.saturating_sub(state.in_use).checked_sub(size) else {
             return Err(Error::PinnedBudgetExceeded {
                 requested: size,
                 in_use: state.in_use,
@@ -119,7 +128,7 @@ impl PinnedPool {
         let mut idle = state.idle_bytes();
         let evicted = state.idle.iter().take_while(|block| {
             let over = idle > room;
-            idle -= block.len();
+            idle -= block.range.len();
             over
         });
         let count = evicted.count();
@@ -131,10 +140,14 @@ impl PinnedPool {
         !idle.is_empty()
     }
 
-    pub(super) fn give_back(&self, block: PinnedPages) {
+    pub(super) fn give_back(&self, block: PinnedRange) {
+        self.set_aside(Idle { range: block, reusable: true });
+    }
+
+    fn set_aside(&self, idle: Idle) {
         let mut state = self.state.lock();
-        state.in_use -= block.len();
-        state.idle.push(block);
+        state.in_use -= idle.range.len();
+        state.idle.push(idle);
     }
 
     pub(crate) fn trim(&self) {
@@ -146,5 +159,24 @@ impl PinnedPool {
     pub(crate) fn usage(&self) -> (usize, usize) {
         let state = self.state.lock();
         (state.in_use, state.idle_bytes())
+    }
+}
+
+impl Registration {
+    /// Leaves the unpinning, and so the owner's drop, to a later call that may wait.
+    pub(super) fn abandon(mut self) {
+        if let Some(range) = self.range.take() {
+            self.pool.set_aside(Idle { range, reusable: false });
+        }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if let Some(range) = self.range.take() {
+            let bytes = range.len();
+            drop(range);
+            self.pool.state.lock().in_use -= bytes;
+        }
     }
 }

@@ -3,10 +3,11 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Range, RangeBounds};
 
 use bytemuck::Pod;
 
+use super::ranges;
 use crate::error::{Error, Result};
 use crate::order::Region;
 
@@ -24,25 +25,13 @@ impl<'a, T: Pod> Elements<'a, T> {
         Self { region, len, element: PhantomData }
     }
 
-    fn part(self, start: usize, len: usize) -> Self {
+    fn part(self, range: Range<usize>) -> Self {
+        let (start, len) = (range.start, range.len());
         Self::new(self.region.part(start * size_of::<T>(), len * size_of::<T>()), len)
     }
 
     pub(super) fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&before) => before.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => last.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.len,
-        };
-        if start > end || end > self.len {
-            return Err(Error::OutOfBounds { start, end, len: self.len });
-        }
-        Ok(self.part(start, end - start))
+        ranges::within(range, self.len).map(|range| self.part(range))
     }
 
     pub(super) fn split_at(self, middle: usize) -> Result<(Self, Self)> {
@@ -53,12 +42,7 @@ impl<'a, T: Pod> Elements<'a, T> {
         self,
         chunk_len: usize,
     ) -> Result<impl ExactSizeIterator<Item = Self> + use<'a, T>> {
-        if chunk_len == 0 {
-            return Err(Error::invalid("chunk length", "it is 0; use at least 1"));
-        }
-        Ok((0..self.len)
-            .step_by(chunk_len)
-            .map(move |start| self.part(start, chunk_len.min(self.len - start))))
+        Ok(ranges::chunks(self.len, chunk_len)?.map(move |range| self.part(range)))
     }
 
     pub(super) fn cast<U: Pod>(self) -> Result<Elements<'a, U>> {
@@ -95,6 +79,12 @@ macro_rules! shared_methods {
         /// Whether there are no elements.
         pub fn is_empty(&self) -> bool {
             self.len() == 0
+        }
+
+        /// The address of the first element, as a `CUdeviceptr`. gpuferry doesn't order what you do
+        /// with it; [`Stream::with_raw`](crate::Stream::with_raw) does.
+        pub fn device_ptr(&self) -> u64 {
+            self.elements().region.address as u64
         }
 
         /// A view of some elements, or [`Error::OutOfBounds`](crate::Error::OutOfBounds).

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use parking_lot::Mutex;
 
 use super::fence::Fence;
+use crate::backend::callback;
 use crate::error::Result;
 
 #[derive(Default)]
@@ -47,8 +48,19 @@ impl State {
         Some(ended.remove())
     }
 
-    fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.waiting.values().flat_map(BTreeMap::values).flatten()
+    fn take_unused(&mut self) -> Vec<Owner> {
+        while let Some(entries) = self.take_ended() {
+            for mut entry in entries {
+                entry.fences.pop();
+                self.file(entry);
+            }
+        }
+        std::mem::take(&mut self.unused)
+    }
+
+    fn fences(&self) -> Vec<Fence> {
+        let entries = self.waiting.values().flat_map(BTreeMap::values).flatten();
+        entries.flat_map(|entry| entry.fences.clone()).collect()
     }
 }
 
@@ -59,24 +71,15 @@ impl Deferred {
 
     /// Releases whatever is no longer in use.
     pub(crate) fn collect(&self) {
-        let mut state = self.state.lock();
-        while let Some(entries) = state.take_ended() {
-            for mut entry in entries {
-                entry.fences.pop();
-                state.file(entry);
-            }
-        }
-        // Released after the lock, since releasing can be slow.
-        let unused = std::mem::take(&mut state.unused);
-        drop(state);
+        // Released after the lock, since releasing can be slow, and can run the user's code.
+        let unused = self.state.lock().take_unused();
         drop(unused);
     }
 
     /// Waits until everything held so far can be released, and releases it.
     pub(crate) fn flush(&self) -> Result<()> {
-        let fences: Vec<_> =
-            self.state.lock().entries().flat_map(|entry| entry.fences.clone()).collect();
-        let waited = fences.iter().map(Fence::wait).fold(Ok(()), Result::and);
+        let fences = self.state.lock().fences();
+        let waited = wait_for_all(&fences);
         self.collect();
         waited
     }
@@ -84,8 +87,16 @@ impl Deferred {
 
 impl Drop for Deferred {
     fn drop(&mut self) {
-        let _ = self.flush();
-        // Work on what is left can't be proved to have ended.
-        std::mem::forget(std::mem::take(&mut self.state.get_mut().waiting));
+        let mut state = std::mem::take(self.state.get_mut());
+        callback::release(move || {
+            let _ = wait_for_all(&state.fences());
+            drop(state.take_unused());
+            // Work on what is left can't be proved to have ended.
+            std::mem::forget(state.waiting);
+        });
     }
+}
+
+fn wait_for_all(fences: &[Fence]) -> Result<()> {
+    fences.iter().map(Fence::wait).fold(Ok(()), Result::and)
 }

@@ -5,42 +5,43 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use crate::backend::{EventHandle, SharedBackend, StreamHandle};
+use crate::backend::{EventHandle, SharedBackend, StreamHandle, callback};
 use crate::error::Result;
 
 /// One stream's identity and progress. It outlives the stream while fences refer to it.
 pub(super) struct Timeline {
     pub(super) backend: SharedBackend,
-    /// Held while recording, so that fences are numbered in the stream's order.
-    recorder: Mutex<Recorder>,
+    /// The number of the last fence. Held while recording, so that numbers follow the stream's order.
+    issued: Mutex<u64>,
     /// Fences up to this number are known to be complete.
     completed: AtomicU64,
-}
-
-#[derive(Default)]
-struct Recorder {
-    issued: u64,
-    spare_events: Vec<EventHandle>,
+    /// Never held across a driver call, since a callback may drop a fence.
+    spare_events: Mutex<Vec<EventHandle>>,
 }
 
 impl Timeline {
     pub(super) fn new(backend: SharedBackend) -> Arc<Self> {
-        Arc::new(Self { backend, recorder: Mutex::default(), completed: AtomicU64::new(0) })
+        Arc::new(Self {
+            backend,
+            issued: Mutex::new(0),
+            completed: AtomicU64::new(0),
+            spare_events: Mutex::default(),
+        })
     }
 
     pub(super) fn record(self: &Arc<Self>, stream: StreamHandle) -> Result<Fence> {
-        let mut recorder = self.recorder.lock();
-        let event =
-            recorder.spare_events.pop().map_or_else(|| self.backend.create_event(false), Ok)?;
+        let spare = self.spare_events.lock().pop();
+        let event = spare.map_or_else(|| self.backend.create_event(false), Ok)?;
+        let mut issued = self.issued.lock();
         self.backend
             .record_event(event, stream)
-            .inspect_err(|_| recorder.spare_events.push(event))?;
-        recorder.issued += 1;
-        Ok(Fence(Arc::new(Point { timeline: self.clone(), number: recorder.issued, event })))
+            .inspect_err(|_| self.spare_events.lock().push(event))?;
+        *issued += 1;
+        Ok(Fence(Arc::new(Point { timeline: self.clone(), number: *issued, event })))
     }
 
     pub(super) fn issued(&self) -> u64 {
-        self.recorder.lock().issued
+        *self.issued.lock()
     }
 
     pub(super) fn complete_up_to(&self, number: u64) {
@@ -50,9 +51,10 @@ impl Timeline {
 
 impl Drop for Timeline {
     fn drop(&mut self) {
-        for &event in &self.recorder.lock().spare_events {
-            self.backend.destroy_event(event);
-        }
+        let (backend, events) = (self.backend.clone(), std::mem::take(self.spare_events.get_mut()));
+        callback::release(move || {
+            events.into_iter().for_each(|event| backend.destroy_event(event))
+        });
     }
 }
 
@@ -101,9 +103,15 @@ impl Fence {
         Ok(self.is_known_complete())
     }
 
-    /// Whether the work is proved to have ended, in success or not.
+    /// Whether the work is proved to have ended, in success or not. It is for housekeeping.
     pub(super) fn has_ended(&self) -> bool {
-        self.query().unwrap_or_else(|error| error.is_device_lost())
+        self.is_known_complete()
+            || self
+                .0
+                .timeline
+                .backend
+                .peek_event(self.0.event)
+                .unwrap_or_else(|error| error.is_device_lost())
     }
 
     pub(crate) fn wait(&self) -> Result<()> {
@@ -133,6 +141,6 @@ impl Fence {
 
 impl Drop for Point {
     fn drop(&mut self) {
-        self.timeline.recorder.lock().spare_events.push(self.event);
+        self.timeline.spare_events.lock().push(self.event);
     }
 }

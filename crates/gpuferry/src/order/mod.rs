@@ -3,18 +3,20 @@
 //! Every asynchronous operation is followed by a [`Fence`]. Each allocation's [`Tracker`] keeps
 //! the fences of its pending reads and writes by byte range, and a [`Queue`] waits for those that
 //! conflict before it takes an operation. No lock spans those steps: for the length of the call
-//! the caller holds a Rust borrow of the range, which excludes conflicting submissions.
+//! the caller holds a Rust borrow of the range, or a handle that stays on one thread, and either
+//! excludes conflicting submissions.
 #![forbid(unsafe_code)]
 
 mod deferred;
 mod fence;
 mod queue;
+mod relay;
 mod spare;
 mod tracker;
 
 pub(crate) use self::deferred::Deferred;
 pub(crate) use self::fence::Fence;
-pub(crate) use self::queue::Queue;
+pub(crate) use self::queue::{Queue, Urgency};
 pub(crate) use self::spare::{Lease, SpareQueues};
 pub(crate) use self::tracker::{Region, Tracker, Use};
 

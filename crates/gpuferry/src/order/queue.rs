@@ -1,21 +1,82 @@
 //! A backend stream that orders its operations against those of other streams.
 
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread::ThreadId;
+
+use parking_lot::Mutex;
 
 use super::fence::{Fence, Timeline};
+use super::relay::Relay;
 use super::tracker::Use;
-use crate::backend::{Backend, SharedBackend, StreamHandle, callback, check_same_device};
-use crate::error::Result;
+use crate::backend::{
+    Backend, SharedBackend, StreamHandle, StreamTraits, callback, check_same_device,
+};
+use crate::error::{Error, Result};
+
+/// Whether a copy overtakes others, or makes way for them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    Urgent,
+    Bulk,
+}
 
 pub(crate) struct Queue {
     handle: StreamHandle,
     timeline: Arc<Timeline>,
+    /// Whether the handle is ours to destroy.
+    owned: bool,
+    /// Whether the backend orders it against other streams by itself.
+    blocking: bool,
+    /// The one thread on which the handle means this stream, if there is only one.
+    thread: Option<ThreadId>,
+    urgency: Urgency,
+    relay: Mutex<Option<Relay>>,
 }
 
 impl Queue {
-    pub(crate) fn new(backend: &SharedBackend) -> Result<Self> {
+    /// A non-blocking stream for gpuferry's own work.
+    pub(crate) fn internal(backend: &SharedBackend, name: &str) -> Result<Self> {
+        Self::new(backend, name, StreamTraits::default(), Urgency::Bulk)
+    }
+
+    pub(crate) fn new(
+        backend: &SharedBackend,
+        name: &str,
+        traits: StreamTraits,
+        urgency: Urgency,
+    ) -> Result<Self> {
         callback::forbid()?;
-        Ok(Self { handle: backend.create_stream()?, timeline: Timeline::new(backend.clone()) })
+        let mut queue =
+            Self::borrowed(backend, backend.create_stream(name, traits)?, traits, urgency);
+        queue.owned = true;
+        Ok(queue)
+    }
+
+    /// The handle stays live for as long as the queue.
+    pub(crate) fn borrowed(
+        backend: &SharedBackend,
+        handle: StreamHandle,
+        traits: StreamTraits,
+        urgency: Urgency,
+    ) -> Self {
+        if urgency == Urgency::Urgent {
+            backend.urgent_streams().fetch_add(1, Ordering::Relaxed);
+        }
+        Self {
+            handle,
+            timeline: Timeline::new(backend.clone()),
+            owned: false,
+            blocking: traits.blocking,
+            thread: (handle == StreamHandle::PER_THREAD).then(|| std::thread::current().id()),
+            urgency,
+            relay: Mutex::new(None),
+        }
+    }
+
+    pub(crate) fn urgency(&self) -> Urgency {
+        self.urgency
     }
 
     pub(crate) fn backend(&self) -> &SharedBackend {
@@ -26,6 +87,15 @@ impl Queue {
         self.handle
     }
 
+    /// The handle, if the calling code may use it.
+    pub(crate) fn enter(&self) -> Result<StreamHandle> {
+        callback::forbid()?;
+        match self.thread {
+            Some(owner) if owner != std::thread::current().id() => Err(Error::WrongThread {}),
+            _ => Ok(self.handle),
+        }
+    }
+
     /// Queues an operation after what it depends on, and tracks it.
     /// After an error, nothing of the operation is still running.
     pub(crate) fn submit(
@@ -34,9 +104,14 @@ impl Queue {
         operation: impl FnOnce(&dyn Backend, StreamHandle) -> Result<()>,
     ) -> Result<Fence> {
         self.wait_for_dependencies(uses)?;
-        let queued = operation(self.backend().as_ref(), self.handle)
-            .and_then(|()| self.timeline.record(self.handle));
-        let fence = queued.inspect_err(|_| drop(self.drain()))?;
+        operation(self.backend().as_ref(), self.handle).inspect_err(|_| drop(self.drain()))?;
+        self.track(uses)
+    }
+
+    /// Notes that work which was queued after `wait_for_dependencies` has these uses.
+    /// After an error, none of it is still running.
+    pub(crate) fn track(&self, uses: &[Use<'_>]) -> Result<Fence> {
+        let fence = self.timeline.record(self.handle).inspect_err(|_| drop(self.drain()))?;
         for used in uses {
             used.record(&fence);
         }
@@ -57,8 +132,38 @@ impl Queue {
         Ok(())
     }
 
-    fn wait_for_dependencies(&self, uses: &[Use<'_>]) -> Result<Vec<Fence>> {
-        callback::forbid()?;
+    /// Waits for everything that an operation with these uses would come after.
+    pub(crate) fn settle(&self, uses: &[Use<'_>]) -> Result<()> {
+        // Only an operation makes a blocking stream wait for the legacy one.
+        self.run(
+            uses,
+            |_, stream| if self.blocking { self.timeline.record(stream).map(drop) } else { Ok(()) },
+        )
+    }
+
+    /// Within an operation, has `queue` queue a copy of `bytes` over the link: whole, or in slices
+    /// while there are urgent streams to make way for. `bytes` is not zero.
+    pub(crate) fn share_link(
+        &self,
+        bytes: usize,
+        urgency: Urgency,
+        mut queue: impl FnMut(Range<usize>, StreamHandle) -> Result<()>,
+    ) -> Result<()> {
+        if urgency == Urgency::Urgent
+            || self.backend().urgent_streams().load(Ordering::Relaxed) == 0
+        {
+            return queue(0..bytes, self.handle);
+        }
+        let mut relay = self.relay.lock();
+        let relay = match &mut *relay {
+            Some(relay) => relay,
+            none => none.insert(Relay::new(self.backend())?),
+        };
+        relay.carry(self.handle, bytes, queue)
+    }
+
+    pub(crate) fn wait_for_dependencies(&self, uses: &[Use<'_>]) -> Result<Vec<Fence>> {
+        self.enter()?;
         let mut fences = Vec::new();
         for used in uses {
             check_same_device(self.backend(), &used.region.tracker.backend, "buffer")?;
@@ -77,7 +182,7 @@ impl Queue {
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {
-        callback::forbid()?;
+        self.enter()?;
         let issued = self.timeline.issued();
         self.backend().synchronize_stream(self.handle)?;
         self.timeline.complete_up_to(issued);
@@ -92,7 +197,13 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        self.backend().destroy_stream(self.handle);
+        if self.urgency == Urgency::Urgent {
+            self.backend().urgent_streams().fetch_sub(1, Ordering::Relaxed);
+        }
+        if self.owned {
+            let (backend, handle) = (self.backend().clone(), self.handle);
+            callback::release(move || backend.destroy_stream(handle));
+        }
     }
 }
 
@@ -104,8 +215,9 @@ mod tests {
 
     #[test]
     fn a_blocking_call_settles_what_it_waited_for() {
-        let backend = cpu::open();
-        let (writer, reader) = (Queue::new(&backend).unwrap(), Queue::new(&backend).unwrap());
+        let backend = cpu::open(Default::default());
+        let (writer, reader) =
+            ["writer", "reader"].map(|name| Queue::internal(&backend, name).unwrap()).into();
         let region = Region { tracker: &Tracker::new(backend), address: 0, bytes: 1 };
         let written = writer.submit(&[region.used(Access::Write)], |_, _| Ok(())).unwrap();
         reader.run(&[region.used(Access::Read)], |_, _| Ok(())).unwrap();

@@ -28,7 +28,8 @@ impl SpareQueues {
     pub(crate) fn lease(&self) -> Result<Lease<'_>> {
         callback::forbid()?;
         let idle = self.idle.lock().pop();
-        let queue = idle.map_or_else(|| Queue::new(&self.backend).map(Arc::new), Ok)?;
+        let queue =
+            idle.map_or_else(|| Queue::internal(&self.backend, "pipeline").map(Arc::new), Ok)?;
         Ok(Lease { queue, lender: self })
     }
 }

@@ -20,6 +20,9 @@ use crate::stream::Stream;
 ///
 /// Inputs, outputs and in-place operands are each numbered from 0, in the order in which they were
 /// added. Ask for one with the element type that it was added with.
+///
+/// Another library can do the work: give it each view's `device_ptr()` and `stream().as_raw()`.
+/// Whatever it queues there during the call comes after the upload and before the download.
 pub struct Chunk<'a> {
     index: usize,
     rows: Range<usize>,
@@ -147,6 +150,7 @@ impl fmt::Debug for Chunk<'_> {
 
 impl<T: Addable> AddKernel<T> {
     /// Adds a chunk's inputs 0 and 1 into its output 0.
+    #[track_caller]
     pub fn launch(&self, chunk: &Chunk<'_>) -> Result<()> {
         self.launch_on(chunk.stream(), chunk.input(0)?, chunk.input(1)?, chunk.output(0)?)
     }
@@ -154,6 +158,7 @@ impl<T: Addable> AddKernel<T> {
 
 impl CopyKernel {
     /// Copies the bytes of a chunk's input 0 to its output 0.
+    #[track_caller]
     pub fn launch(&self, chunk: &Chunk<'_>) -> Result<()> {
         self.launch_on(
             chunk.stream(),

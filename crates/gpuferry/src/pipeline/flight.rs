@@ -15,10 +15,10 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::host::backoff::Backoff;
 use crate::memory::DeviceViewMut;
-use crate::order::{Fence, Lease, Region};
+use crate::order::{Fence, Lease, Region, Urgency};
 use crate::stream::Stream;
 use crate::transfer::staging::{Pace, Stager, Ticket};
-use crate::transfer::{Route, RouteChoice};
+use crate::transfer::{self, Route};
 
 /// Dropping it waits for everything that it started, through its tickets and its leases.
 pub(super) struct Flights<'a> {
@@ -74,7 +74,7 @@ impl<'a> Flights<'a> {
             plan,
             memory: memory.0.region,
             stager: &device.shared.stager,
-            stream: Stream::on(device, (*compute).clone(), RouteChoice::Auto),
+            stream: Stream::internal(device, (*compute).clone(), "pipeline"),
             downloads: lease()?,
             uploads: lease()?,
             _compute: compute,
@@ -94,7 +94,7 @@ impl<'a> Flights<'a> {
                 backoff.pause();
             }
         }
-        Ok(self.pinning_refused)
+        self.stream.report_callback_panic().map(|()| self.pinning_refused)
     }
 
     /// Starts the next chunk's uploads, if a berth is empty.
@@ -179,7 +179,7 @@ impl<'a> Flights<'a> {
         chunk: usize,
         direction: Direction,
         staged: bool,
-    ) -> Vec<(RawCopy, Region<'a>)> {
+    ) -> Vec<(RawCopy, Route, Region<'a>)> {
         let (rows, upload) = (self.plan.rows_of(chunk), direction == Direction::Upload);
         let mut copies = Vec::new();
         for ((operand, &route), place) in
@@ -194,6 +194,7 @@ impl<'a> Flights<'a> {
                     if upload { (host, region.address) } else { (region.address, host) };
                 copies.push((
                     RawCopy { direction, source, destination, bytes: region.bytes },
+                    route,
                     region,
                 ));
             }
@@ -202,10 +203,10 @@ impl<'a> Flights<'a> {
     }
 
     fn post_staged(&mut self, chunk: usize, direction: Direction) {
-        for (copy, _) in self.copies(chunk, direction, true) {
+        for (copy, ..) in self.copies(chunk, direction, true) {
             // SAFETY: the operand stays borrowed while `self` holds the ticket. The berth is idle:
             // its last chunk has landed, or this chunk's work on it has ended.
-            let ticket = unsafe { self.stager.post(copy, Pace::Pipelined) };
+            let ticket = unsafe { self.stager.post(copy, Pace::Pipelined, Urgency::Bulk) };
             self.flight(chunk).tickets.push(ticket);
         }
     }
@@ -220,11 +221,13 @@ impl<'a> Flights<'a> {
         } else {
             (&self.downloads, Access::Read)
         };
-        let uses: Vec<_> = copies.iter().map(|(_, region)| region.used(access)).collect();
-        let queued = queue.submit(&uses, |backend, stream| {
+        let uses: Vec<_> = copies.iter().map(|(.., region)| region.used(access)).collect();
+        let queued = queue.submit(&uses, |_, _| {
             // SAFETY: the operands stay borrowed until the lease has drained this queue, and the
             // tracker orders the device's side.
-            copies.iter().try_for_each(|&(copy, _)| unsafe { backend.copy(copy, stream) })
+            copies.iter().try_for_each(|&(copy, route, _)| unsafe {
+                transfer::enqueue(queue, copy, route, Urgency::Bulk)
+            })
         });
         queued.map(Some)
     }

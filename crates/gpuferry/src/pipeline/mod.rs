@@ -14,6 +14,7 @@ pub use self::chunk::Chunk;
 use self::flight::Flights;
 use self::operand::{Operand, Role};
 use self::plan::{Plan, Wishes};
+use crate::backend::origin::Origin;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::memory::DeviceBuffer;
@@ -137,8 +138,9 @@ impl<'a> Pipeline<'a> {
     /// result has arrived. `compute` queues work on [`Chunk::stream`] and should not wait for it.
     ///
     /// After an error or a panic no work on a chunk is left running, and outputs may be partly written.
+    #[track_caller]
     pub fn run(self, compute: impl FnMut(&Chunk<'_>) -> Result<()>) -> Result<PipelineSummary> {
-        let started = Instant::now();
+        let (started, _serving) = (Instant::now(), Origin::caller(None).serve());
         let routes: Vec<_> = self
             .operands
             .iter()

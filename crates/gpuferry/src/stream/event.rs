@@ -1,6 +1,7 @@
 //! Timed points in a stream's work.
 #![forbid(unsafe_code)]
 
+use std::ffi::c_void;
 use std::fmt;
 use std::time::Duration;
 
@@ -19,18 +20,17 @@ pub struct Event {
 impl Stream {
     /// Marks the point after everything that is queued on this stream so far.
     pub fn record(&self) -> Result<Event> {
-        callback::forbid()?;
+        let stream = self.queue.enter()?;
         let backend = self.queue.backend().clone();
         let event = Event { handle: backend.create_event(true)?, backend };
-        event.backend.record_event(event.handle, self.queue.handle())?;
+        event.backend.record_event(event.handle, stream)?;
         Ok(event)
     }
 
     /// Holds this stream's later work back until `event` is complete. The host doesn't wait.
     pub fn wait(&self, event: &Event) -> Result<()> {
-        callback::forbid()?;
         check_same_device(self.queue.backend(), &event.backend, "event")?;
-        event.backend.wait_event(self.queue.handle(), event.handle)
+        event.backend.wait_event(self.queue.enter()?, event.handle)
     }
 }
 
@@ -47,6 +47,11 @@ impl Event {
         self.backend.synchronize_event(self.handle)
     }
 
+    /// The `CUevent`, for another library to wait on. It is live until this event is dropped.
+    pub fn as_raw(&self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.handle.0)
+    }
+
     /// Waits for both events, and gives the device's time between them, or zero if `earlier` was
     /// passed later. A GPU's resolution is about half a microsecond.
     pub fn elapsed_since(&self, earlier: &Self) -> Result<Duration> {
@@ -59,7 +64,8 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        self.backend.destroy_event(self.handle);
+        let (backend, handle) = (self.backend.clone(), self.handle);
+        callback::release(move || backend.destroy_event(handle));
     }
 }
 

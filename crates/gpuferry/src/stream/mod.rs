@@ -1,6 +1,11 @@
 //! Streams, and the calls that put copies on them.
 
+mod builder;
+mod callback;
 mod event;
+mod kinds;
+mod pending;
+mod raw;
 mod scope;
 
 use std::fmt;
@@ -8,13 +13,19 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
+pub use self::builder::{Priority, StreamBuilder};
+use self::callback::PanicSlot;
 pub use self::event::Event;
+pub use self::kinds::{PerThreadStream, StreamKind};
+pub use self::pending::PendingCopy;
+pub use self::raw::RawAccess;
 pub use self::scope::Scope;
+use crate::backend::origin::{Origin, Serving};
 use crate::device::Device;
 use crate::error::{Error, Result, byte_size};
 use crate::host::pages;
 use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut};
-use crate::order::Queue;
+use crate::order::{Queue, Urgency};
 use crate::transfer::{self, CopyReport, Destination, Endpoint, RouteChoice, Source, Transfer};
 
 /// A queue of work on a device. Its operations run in order; those of different streams overlap.
@@ -24,45 +35,45 @@ use crate::transfer::{self, CopyReport, Destination, Endpoint, RouteChoice, Sour
 pub struct Stream {
     pub(crate) queue: Arc<Queue>,
     device: Device,
+    name: String,
+    kind: StreamKind,
+    priority: i32,
     route: RouteChoice,
-}
-
-/// Makes a [`Stream`] with settings of your own. See [`Device::stream_builder`].
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct StreamBuilder<'a> {
-    device: &'a Device,
-    route: RouteChoice,
-}
-
-impl Device {
-    /// Makes a stream that doesn't synchronise with CUDA's legacy default stream.
-    pub fn stream(&self) -> Result<Stream> {
-        self.stream_builder().build()
-    }
-
-    /// Makes a stream with settings of your own.
-    pub fn stream_builder(&self) -> StreamBuilder<'_> {
-        StreamBuilder { device: self, route: RouteChoice::Auto }
-    }
-}
-
-impl StreamBuilder<'_> {
-    /// Forces the route of this stream's copies of ordinary memory, for comparison.
-    pub fn route(mut self, route: RouteChoice) -> Self {
-        self.route = route;
-        self
-    }
-
-    /// Makes the stream.
-    pub fn build(&self) -> Result<Stream> {
-        Ok(Stream::on(self.device, Arc::new(Queue::new(&self.device.shared.backend)?), self.route))
-    }
+    callback_panic: PanicSlot,
 }
 
 impl Stream {
-    pub(crate) fn on(device: &Device, queue: Arc<Queue>, route: RouteChoice) -> Self {
-        Self { queue, device: device.clone(), route }
+    /// A non-blocking stream with the default settings.
+    pub(crate) fn internal(device: &Device, queue: Arc<Queue>, name: &str) -> Self {
+        Self {
+            queue,
+            device: device.clone(),
+            name: name.into(),
+            kind: StreamKind::NonBlocking,
+            priority: 0,
+            route: RouteChoice::Auto,
+            callback_panic: PanicSlot::default(),
+        }
+    }
+
+    /// What reports call this stream. See [`StreamBuilder::name`].
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// How it is ordered against the legacy default stream.
+    pub fn kind(&self) -> StreamKind {
+        self.kind
+    }
+
+    /// Its kernels' priority, where lower is more urgent. `None` if the device has no priorities.
+    pub fn priority(&self) -> Option<i32> {
+        self.device.info().priority_range.as_ref().map(|_| self.priority)
+    }
+
+    /// Whether its copies overtake those of other streams. See [`Priority`].
+    pub fn is_urgent(&self) -> bool {
+        self.queue.urgency() == Urgency::Urgent
     }
 
     /// The device that this stream runs on.
@@ -72,7 +83,9 @@ impl Stream {
 
     /// Copies host memory into a new device buffer. On return the bytes have arrived and every
     /// stream sees them. It doesn't wait for this stream's earlier work.
+    #[track_caller]
     pub fn upload<T: Pod>(&self, source: &[T]) -> Result<DeviceBuffer<T>> {
+        let _serving = self.serve();
         let mut buffer = DeviceBuffer::unwritten(&self.device.shared.memory, source.len())?;
         let idle = self.device.shared.spare_queues.lease()?;
         self.plan(source.endpoint(), Destination::endpoint(&mut &mut buffer))?.run(&idle)?;
@@ -80,8 +93,9 @@ impl Stream {
     }
 
     /// Copies device memory into a new `Vec`, after this stream's earlier work.
+    #[track_caller]
     pub fn download<'a, T: Pod>(&self, source: impl Into<DeviceView<'a, T>>) -> Result<Vec<T>> {
-        let source = source.into();
+        let (source, _serving) = (source.into(), self.serve());
         let (len, bytes) = (source.len(), byte_size::<T>(source.len())?);
         let mut values = Vec::<T>::new();
         values.try_reserve_exact(len).map_err(|_| Error::OutOfHostMemory { requested: bytes })?;
@@ -96,21 +110,26 @@ impl Stream {
     /// Copies to, from or within the device, after this stream's earlier work. On return the bytes
     /// have arrived and every stream sees them.
     ///
-    /// The lengths must be equal. For a copy that returns at once, see [`scope`](Self::scope).
+    /// The lengths must be equal. For a copy that returns at once, see [`scope`](Self::scope)
+    /// and [`start_upload`](Self::start_upload).
+    #[track_caller]
     pub fn copy<'a, T: Pod>(
         &self,
         source: impl Source<'a, T>,
         mut destination: impl Destination<'a, T>,
     ) -> Result<CopyReport> {
+        let _serving = self.serve();
         self.plan(source.endpoint(), destination.endpoint())?.run(&self.queue)
     }
 
     /// Queues setting every element to `value`, and returns at once.
+    #[track_caller]
     pub fn fill<'a, T: Pod>(
         &self,
         destination: impl Into<DeviceViewMut<'a, T>>,
         value: T,
     ) -> Result<()> {
+        let _serving = self.serve();
         transfer::fill(&self.queue, destination.into(), value)
     }
 
@@ -118,16 +137,33 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         self.queue.synchronize()?;
         self.device.shared.memory.tidy();
-        Ok(())
+        self.report_callback_panic()
+    }
+
+    /// Whether everything that is queued on this stream has ended. It doesn't wait.
+    pub fn is_idle(&self) -> Result<bool> {
+        self.queue.backend().query_stream(self.queue.enter()?)
+    }
+
+    /// Attributes what this thread queues to the calling line, and to this stream.
+    #[track_caller]
+    pub(crate) fn serve(&self) -> Serving {
+        Origin::caller(Some(self.queue.handle())).serve()
     }
 
     fn plan<'a>(&'a self, source: Endpoint<'a>, destination: Endpoint<'a>) -> Result<Transfer<'a>> {
-        Transfer::plan(source, destination, self.route, &self.device.shared.stager)
+        Transfer::plan(
+            source,
+            destination,
+            self.route,
+            self.queue.urgency(),
+            &self.device.shared.stager,
+        )
     }
 }
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Stream({:#x} on {})", self.queue.handle().0, self.device.info().name)
+        write!(f, "Stream(`{}` on {})", self.name, self.device.info().name)
     }
 }

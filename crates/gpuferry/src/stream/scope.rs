@@ -7,16 +7,26 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use bytemuck::Pod;
 
 use super::Stream;
-use crate::backend::callback;
+use crate::backend::Access;
+use crate::device::Device;
 use crate::error::Result;
-use crate::transfer::{CopyReport, Destination, Source};
+use crate::memory::{Registration, bytes_of};
+use crate::transfer::{CopyReport, Destination, Lent, Source};
 
 /// Queues copies whose host memory is borrowed for `'host`. See [`Stream::scope`].
 #[derive(Clone, Copy)]
 pub struct Scope<'scope, 'host> {
     stream: &'host Stream,
-    /// The streams to wait for. The cell also keeps `'host` from being shortened.
-    joined: &'scope RefCell<Vec<&'host Stream>>,
+    /// The cell also keeps `'host` from being shortened.
+    debts: &'scope RefCell<Debts<'host>>,
+}
+
+/// What a scope has to see to at its end.
+#[derive(Default)]
+struct Debts<'host> {
+    /// The streams to wait for, besides the first.
+    others: Vec<&'host Stream>,
+    registrations: Vec<(&'host Device, Registration)>,
 }
 
 impl Stream {
@@ -42,15 +52,22 @@ impl Stream {
         &'host self,
         body: impl FnOnce(Scope<'_, 'host>) -> Result<R>,
     ) -> Result<R> {
-        callback::forbid()?;
-        let joined = RefCell::new(vec![self]);
+        self.queue.enter()?;
+        let debts = RefCell::default();
         let outcome =
-            catch_unwind(AssertUnwindSafe(|| body(Scope { stream: self, joined: &joined })));
-        let drained =
-            joined.borrow().iter().map(|stream| stream.queue.drain()).fold(Ok(()), Result::and);
+            catch_unwind(AssertUnwindSafe(|| body(Scope { stream: self, debts: &debts })));
+        let Debts { others, registrations } = debts.take();
+        let streams = || others.iter().copied().chain([self]);
+        let mut ended = streams().map(|stream| stream.queue.drain()).fold(Ok(()), Result::and);
+        for (device, registration) in registrations {
+            // Another scope may have found the memory pinned, and be copying it.
+            ended = ended.and(device.shared.backend.synchronize());
+            drop(registration);
+        }
         self.device.shared.memory.tidy();
         let value = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
-        drained.map(|()| value)
+        ended?;
+        streams().try_for_each(Stream::report_callback_panic).map(|()| value)
     }
 }
 
@@ -59,25 +76,73 @@ impl<'host> Scope<'_, 'host> {
     ///
     /// With pinned or device memory it returns at once, even on a busy stream. With ordinary memory
     /// it blocks as [`Stream::copy`] does; a [`Pipeline`](crate::Pipeline) overlaps such copies.
+    #[track_caller]
     pub fn copy<T: Pod>(
         &self,
         source: impl Source<'host, T>,
         mut destination: impl Destination<'host, T>,
     ) -> Result<CopyReport> {
+        let _serving = self.stream.serve();
         let transfer = self.stream.plan(source.endpoint(), destination.endpoint())?;
         // SAFETY: host memory is borrowed for `'host`, which outlasts `Stream::scope`, and that
         // drains this stream before it returns or unwinds.
-        unsafe { transfer.start(&self.stream.queue) }
+        unsafe { transfer.start(&self.stream.queue) }.map(|(report, _)| report)
+    }
+
+    /// Lends host memory to this scope's copies, which may then both read and write it.
+    ///
+    /// ```
+    /// # let gpu = gpuferry::Device::auto()?;
+    /// # let stream = gpu.stream()?;
+    /// let (mut host, mut buffer) = (gpu.pinned_from(&[1, 2, 3, 4])?, gpu.zeros(2)?);
+    /// stream.scope(|s| {
+    ///     let (front, back) = s.lend(&mut host).split_at(2)?;
+    ///     s.copy(&front, &mut buffer)?;
+    ///     s.copy(&buffer, &back)
+    /// })?;
+    /// assert_eq!(*host, [1, 2, 1, 2]);
+    /// # Ok::<(), gpuferry::Error>(())
+    /// ```
+    pub fn lend<T: Pod>(&self, memory: &'host mut [T]) -> Lent<'host, T> {
+        Lent::new(self.stream.queue.backend(), memory)
+    }
+
+    /// Pins memory until the scope ends, so that uploads from it are direct and return at once.
+    /// The scope's end then waits for the whole GPU, as unpinning does.
+    ///
+    /// Memory that lies within a pinned range shares that pinning. Memory that overlaps one in part
+    /// gives [`Error::PinnedOverlap`](crate::Error::PinnedOverlap).
+    pub fn register<T: Pod>(&self, memory: &'host [T]) -> Result<&'host [T]> {
+        // SAFETY: the memory is readable and borrowed for `'host`.
+        unsafe { self.pin(memory, Access::Read) }.map(|()| memory)
+    }
+
+    /// Like [`register`](Self::register), for downloads too. Copy through the slice that it returns.
+    pub fn register_mut<T: Pod>(&self, memory: &'host mut [T]) -> Result<&'host mut [T]> {
+        // SAFETY: the memory is writable and borrowed for `'host`.
+        unsafe { self.pin(&raw mut *memory, Access::Write) }.map(|()| memory)
+    }
+
+    /// # Safety
+    /// The memory allows `access`, and stays mapped for `'host`.
+    unsafe fn pin<T>(&self, memory: *const [T], access: Access) -> Result<()> {
+        let device = &self.stream.device;
+        // SAFETY: the caller's promise, and the scope drops the registration before `'host` ends.
+        let registration = unsafe { device.shared.pinned.register(bytes_of(memory), access, ()) }?;
+        self.debts.borrow_mut().registrations.extend(registration.map(|made| (device, made)));
+        Ok(())
     }
 
     /// This scope on another stream, which it will wait for too.
     #[must_use]
     pub fn on(&self, stream: &'host Stream) -> Self {
-        let mut joined = self.joined.borrow_mut();
-        if !joined.iter().any(|known| std::ptr::eq(*known, stream)) {
-            joined.push(stream);
+        let others = &mut self.debts.borrow_mut().others;
+        // Another thread's default stream takes no copy from this one, and can't be waited for here.
+        if stream.queue.enter().is_ok() && !others.iter().any(|known| std::ptr::eq(*known, stream))
+        {
+            others.push(stream);
         }
-        Self { stream, joined: self.joined }
+        Self { stream, debts: self.debts }
     }
 
     /// The stream that this scope's copies go to.

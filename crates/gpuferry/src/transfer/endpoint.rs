@@ -4,7 +4,7 @@
 use bytemuck::Pod;
 
 use crate::backend::Access;
-use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut, Elements, PinnedBuffer};
+use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut, Elements, PinnedBuffer, Registered};
 use crate::order::{Region, Tracker, Use};
 
 /// One side of a copy, valid for `'a`. Users can't name it, which seals the traits that return it.
@@ -13,7 +13,8 @@ pub struct Endpoint<'a> {
     pub(super) address: usize,
     pub(super) len: usize,
     pub(super) bytes: usize,
-    /// `None` for host memory.
+    pub(super) on_device: bool,
+    /// `None` for host memory that is not lent.
     tracker: Option<&'a Tracker>,
 }
 
@@ -23,17 +24,28 @@ impl<'a> Endpoint<'a> {
             address: slice.as_ptr().expose_provenance(),
             len: slice.len(),
             bytes: size_of_val(slice),
+            on_device: false,
             tracker: None,
         }
     }
 
     pub(crate) fn writing<T>(slice: &'a mut [T]) -> Self {
         let (len, bytes) = (slice.len(), size_of_val(slice));
-        Self { address: slice.as_mut_ptr().expose_provenance(), len, bytes, tracker: None }
+        Self {
+            address: slice.as_mut_ptr().expose_provenance(),
+            len,
+            bytes,
+            on_device: false,
+            tracker: None,
+        }
     }
 
     fn on_device<T>(Elements { region, len, .. }: Elements<'a, T>) -> Self {
-        Self { address: region.address, len, bytes: region.bytes, tracker: Some(region.tracker) }
+        Self { on_device: true, ..Self::lent(region, len) }
+    }
+
+    pub(super) fn lent(Region { tracker, address, bytes }: Region<'a>, len: usize) -> Self {
+        Self { address, len, bytes, on_device: false, tracker: Some(tracker) }
     }
 
     pub(super) fn used(&self, access: Access) -> Option<Use<'a>> {
@@ -44,7 +56,7 @@ impl<'a> Endpoint<'a> {
 }
 
 /// Memory that a copy can read: `&[T]`, `&[T; N]`, `&Vec<T>`, `&PinnedBuffer<T>`,
-/// `&DeviceBuffer<T>` or a view.
+/// `&Registered<T>`, `&Lent<T>`, `&DeviceBuffer<T>` or a view.
 ///
 /// Host memory stays borrowed for `'host`. Device memory is borrowed only for the call.
 pub trait Source<'host, T: Pod> {
@@ -53,7 +65,8 @@ pub trait Source<'host, T: Pod> {
 }
 
 /// Memory that a copy can write: `&mut [T]`, `&mut [T; N]`, `&mut Vec<T>`,
-/// `&mut PinnedBuffer<T>`, `&mut DeviceBuffer<T>` or an exclusive view.
+/// `&mut PinnedBuffer<T>`, `&mut Registered<T>`, `&Lent<T>`, `&mut DeviceBuffer<T>` or an
+/// exclusive view.
 ///
 /// Host memory stays borrowed for `'host`. Device memory is borrowed only for the call.
 pub trait Destination<'host, T: Pod> {
@@ -62,21 +75,21 @@ pub trait Destination<'host, T: Pod> {
 }
 
 macro_rules! host_endpoints {
-    ($($owner:ty $(where $n:ident)?),*) => {$(
-        impl<'host, 'borrow: 'host, T: Pod $(, const $n: usize)?> Source<'host, T> for &'borrow $owner {
+    ($($owner:ty $(where [$($more:tt)*])?),*) => {$(
+        impl<'host, 'borrow: 'host, T: Pod $(, $($more)*)?> Source<'host, T> for &'borrow $owner {
             fn endpoint(&self) -> Endpoint<'_> {
                 Endpoint::reading(&self[..])
             }
         }
 
-        impl<'host, 'borrow: 'host, T: Pod $(, const $n: usize)?> Destination<'host, T> for &'borrow mut $owner {
+        impl<'host, 'borrow: 'host, T: Pod $(, $($more)*)?> Destination<'host, T> for &'borrow mut $owner {
             fn endpoint(&mut self) -> Endpoint<'_> {
                 Endpoint::writing(&mut self[..])
             }
         }
     )*};
 }
-host_endpoints!([T], [T; N] where N, Vec<T>, PinnedBuffer<T>);
+host_endpoints!([T], [T; N] where [const N: usize], Vec<T>, PinnedBuffer<T>, Registered<T, B> where [B]);
 
 macro_rules! device_endpoints {
     ($side:ident($receiver:ty): $($memory:ty),*) => {$(

@@ -2,23 +2,26 @@
 
 mod endpoint;
 mod fill;
+mod lent;
 mod route;
 pub(crate) mod staging;
 
 pub(crate) use self::endpoint::Endpoint;
 pub use self::endpoint::{Destination, Source};
 pub(crate) use self::fill::fill;
+pub use self::lent::Lent;
 pub use self::route::{CopyReport, Route, RouteChoice};
 use self::route::{Waiting, choose_route};
 use self::staging::{Pace, Stager};
-use crate::backend::{Access, Backend, Direction, RawCopy, StreamHandle};
+use crate::backend::{Access, Direction, RawCopy};
 use crate::error::{Error, Result, check_lengths};
-use crate::order::{Queue, Use};
+use crate::order::{Fence, Queue, Urgency, Use};
 
 /// A checked copy.
 pub(crate) struct Transfer<'a> {
     copy: RawCopy,
     choice: RouteChoice,
+    urgency: Urgency,
     pace: Pace,
     /// Its one or two tracked sides, at the front.
     uses: [Use<'a>; 2],
@@ -31,28 +34,31 @@ impl<'a> Transfer<'a> {
         source: Endpoint<'a>,
         destination: Endpoint<'a>,
         choice: RouteChoice,
+        urgency: Urgency,
         stager: &'a Stager,
     ) -> Result<Self> {
         check_lengths(source.len, destination.len)?;
-        let (direction, uses, tracked) =
-            match (source.used(Access::Read), destination.used(Access::Write)) {
-                (Some(read), Some(write)) => (Direction::OnDevice, [read, write], 2),
-                (Some(read), None) => (Direction::Download, [read; 2], 1),
-                (None, Some(write)) => (Direction::Upload, [write; 2], 1),
-                (None, None) => {
+        let (read, write) = (source.used(Access::Read), destination.used(Access::Write));
+        let (direction, first, second) =
+            match (source.on_device, destination.on_device, read, write) {
+                (true, true, Some(read), _) => (Direction::OnDevice, read, write),
+                (true, false, Some(read), _) => (Direction::Download, read, write),
+                (false, true, _, Some(write)) => (Direction::Upload, write, read),
+                _ => {
                     return Err(Error::invalid(
                         "copy",
                         "both sides are host memory; use copy_from_slice",
                     ));
                 }
             };
+        let (uses, tracked) = ([first, second.unwrap_or(first)], 1 + usize::from(second.is_some()));
         let copy = RawCopy {
             direction,
             source: source.address,
             destination: destination.address,
             bytes: source.bytes,
         };
-        Ok(Self { copy, choice, pace: Pace::Alone, uses, tracked, stager })
+        Ok(Self { copy, choice, urgency, pace: Pace::Alone, uses, tracked, stager })
     }
 
     /// Says that the destination's pages have never been touched.
@@ -73,24 +79,24 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    /// Queues the copy and returns, or runs it to its end if it involves ordinary memory.
+    /// Queues the copy and returns its fence, or runs it to its end if it involves ordinary memory.
     ///
     /// # Safety
-    /// Host memory stays borrowed as it is now until `queue` has been drained.
-    pub(crate) unsafe fn start(self, queue: &Queue) -> Result<CopyReport> {
+    /// Host memory stays borrowed as it is now until the fence has ended.
+    pub(crate) unsafe fn start(self, queue: &Queue) -> Result<(CopyReport, Option<Fence>)> {
         let route = self.route(queue, Waiting::OnlyIfNeeded);
         if !matches!(route, Route::Pinned | Route::OnDevice) {
-            return self.run_by(route, queue);
+            return Ok((self.run_by(route, queue)?, None));
         }
         // SAFETY: the caller answers for host memory, and the tracker for device memory.
-        queue.submit(&self.uses[..self.tracked], |backend, stream| unsafe {
-            self.enqueue(backend, stream)
+        let fence = queue.submit(&self.uses[..self.tracked], |_, _| unsafe {
+            enqueue(queue, self.copy, route, self.urgency)
         })?;
-        Ok(CopyReport { route, bytes: self.copy.bytes, pinning_refused: false })
+        Ok((CopyReport { route, bytes: self.copy.bytes, pinning_refused: false }, Some(fence)))
     }
 
     fn route(&self, queue: &Queue, waiting: Waiting) -> Route {
-        choose_route(queue.backend().as_ref(), self.copy, self.choice, waiting)
+        choose_route(queue.backend().as_ref(), self.copy, self.choice, self.urgency, waiting)
     }
 
     fn run_by(&self, route: Route, queue: &Queue) -> Result<CopyReport> {
@@ -98,23 +104,43 @@ impl<'a> Transfer<'a> {
         let mut pinning_refused = false;
         if route == Route::Staged {
             // Slots and workers are shared, so they are taken only once nothing can hold them up.
-            queue.run(uses, |_, _| Ok(()))?;
+            queue.settle(uses)?;
             // SAFETY: the endpoints borrow both sides until the wait is over, and earlier work has ended.
-            pinning_refused = unsafe { self.stager.post(self.copy, self.pace) }.wait()?;
+            pinning_refused =
+                unsafe { self.stager.post(self.copy, self.pace, self.urgency) }.wait()?;
         } else {
+            if route == Route::Driver && self.tracked == 2 {
+                // The driver may read ordinary memory at once, and a part of lent memory may be pinned and pending.
+                queue.settle(uses)?;
+            }
             // SAFETY: the endpoints borrow both sides for the call, and `run` waits for the copy.
-            queue.run(uses, |backend, stream| unsafe { self.enqueue(backend, stream) })?;
+            queue.run(uses, |_, _| unsafe { enqueue(queue, self.copy, route, self.urgency) })?;
         }
         Ok(CopyReport { route, bytes: self.copy.bytes, pinning_refused })
     }
+}
 
-    /// # Safety
-    /// As for [`Backend::copy`].
-    unsafe fn enqueue(&self, backend: &dyn Backend, stream: StreamHandle) -> Result<()> {
-        if self.copy.bytes == 0 {
-            return Ok(());
+/// Hands a copy to the device, within an operation of `queue`.
+///
+/// # Safety
+/// As for [`Backend::copy`](crate::backend::Backend::copy).
+pub(crate) unsafe fn enqueue(
+    queue: &Queue,
+    copy: RawCopy,
+    route: Route,
+    urgency: Urgency,
+) -> Result<()> {
+    let queue_part = |part: std::ops::Range<usize>, stream| {
+        let (source, destination) = (copy.source + part.start, copy.destination + part.start);
+        // SAFETY: the caller's promise, and later work on `queue` comes after every part.
+        unsafe {
+            queue.backend().copy(RawCopy { source, destination, bytes: part.len(), ..copy }, stream)
         }
-        // SAFETY: the caller's promise. The sides are disjoint, as one is borrowed exclusively.
-        unsafe { backend.copy(self.copy, stream) }
+    };
+    match route {
+        _ if copy.bytes == 0 => Ok(()),
+        Route::Pinned | Route::Staged => queue.share_link(copy.bytes, urgency, queue_part),
+        // The driver's route leaves gaps of its own, and a copy on the device doesn't use the link.
+        Route::Driver | Route::OnDevice => queue_part(0..copy.bytes, queue.handle()),
     }
 }

@@ -4,6 +4,7 @@
 use std::fmt;
 
 use crate::backend::{Backend, Direction, HostKind, RawCopy};
+use crate::order::Urgency;
 
 /// The way that a copy took.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,6 +60,8 @@ pub struct CopyReport {
 /// and its buffer stays in the caller's cache.
 const LEAST_STAGED_UPLOAD: usize = 2 << 20;
 const LEAST_STAGED_DOWNLOAD: usize = 64 << 10;
+/// The driver would send more in several copies, each of which waits for a gap in the bulk.
+const LEAST_STAGED_URGENT_UPLOAD: usize = 256 << 10;
 
 /// Whether the caller waits for the copy in any case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,9 +74,13 @@ pub(super) fn choose_route(
     backend: &dyn Backend,
     copy: RawCopy,
     choice: RouteChoice,
+    urgency: Urgency,
     waiting: Waiting,
 ) -> Route {
     let (host, least_staged) = match copy.direction {
+        Direction::Upload if urgency == Urgency::Urgent => {
+            (copy.source, LEAST_STAGED_URGENT_UPLOAD)
+        }
         Direction::Upload => (copy.source, LEAST_STAGED_UPLOAD),
         Direction::Download => (copy.destination, LEAST_STAGED_DOWNLOAD),
         Direction::OnDevice => return Route::OnDevice,

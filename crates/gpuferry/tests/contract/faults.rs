@@ -1,6 +1,8 @@
 //! A kernel fault reaches every waiter.
 
 use std::process::Command;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
 
 use gpuferry::{Device, Error, Kernel, Pipeline, Result};
 
@@ -28,6 +30,9 @@ fn a_fault_in_a_pipeline_reaches_every_waiter(rig: &Rig) -> Result<()> {
     }
 
     let (mut values, buffer) = (vec![1u32; 16 * MIB], rig.device.zeros::<u8>(8 * MIB)?);
+    let (waiter, (tell, told)) = (rig.device.stream()?, channel());
+    let (mut tell, mut result, mut pending) =
+        (Some(tell), Some(rig.device.pinned_zeros(8 * MIB)?), None);
     std::thread::scope(|scope| {
         let bystander = scope.spawn(|| {
             std::iter::repeat_with(|| rig.stream.download(&buffer)).find(Result::is_err).unwrap()
@@ -35,14 +40,25 @@ fn a_fault_in_a_pipeline_reaches_every_waiter(rig: &Rig) -> Result<()> {
         let run =
             Pipeline::new(&rig.device).in_place(&mut values).chunk_rows(MIB).run(
                 |chunk| match chunk.index() {
-                    // SAFETY: the kernel takes no arguments and touches no memory.
-                    5 => unsafe { chunk.stream().launch(&rig.fault).grid(1).block(1).submit() },
+                    5 => {
+                        rig.delay(chunk.stream())?;
+                        // SAFETY: the kernel takes no arguments and touches no memory.
+                        unsafe { chunk.stream().launch(&rig.fault).grid(1).block(1).submit() }?;
+                        let tell = tell.take().unwrap();
+                        chunk.stream().callback(move || tell.send(()).unwrap())?;
+                        waiter.wait(&chunk.stream().record()?)?;
+                        pending = Some(waiter.start_download(&buffer, result.take().unwrap())?);
+                        Ok(())
+                    }
                     _ => rig.affine_chunk(chunk),
                 },
             );
         assert_error!(run, DeviceLost, if rig.on_gpu() { "restart" } else { "open a new device" });
         assert_error!(bystander.join().unwrap(), DeviceLost);
     });
+    assert_eq!(told.recv_timeout(Duration::from_secs(20)), Err(RecvTimeoutError::Disconnected));
+    let (error, returned) = pending.unwrap().wait().unwrap_err().into_parts();
+    assert!(matches!(error, Error::DeviceLost { .. }) && returned.is_some());
     assert_error!(rig.stream.synchronize(), DeviceLost);
     assert_error!(rig.stream.upload(&values), DeviceLost);
     assert_error!(rig.stream.scope(|_| Ok(())), DeviceLost);

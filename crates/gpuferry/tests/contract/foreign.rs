@@ -1,13 +1,15 @@
 //! Living in one process with another CUDA library.
 
-use cudarc::driver::{CudaContext, result, sys};
-use gpuferry::{Result, Route};
+use cudarc::driver::{CudaContext, DevicePtr, result, sys};
+use gpuferry::{Result, Route, StreamKind};
 
-use crate::rig::{KIB, MIB, Rig, assert_same, random};
+use crate::rig::{KIB, MIB, Rig, assert_error, assert_same, random};
 
 crate::cases![
     memory_that_others_pinned_is_copied_whole_or_in_part,
     the_current_context_stays,
+    registering_what_others_pinned_harms_nobody,
+    a_cudarc_stream_and_buffer_can_be_borrowed,
     a_graph_capture_elsewhere_is_unharmed
 ];
 
@@ -34,6 +36,45 @@ fn memory_that_others_pinned_is_copied_whole_or_in_part(rig: &Rig) -> Result<()>
     assert_eq!(rig.stream.scope(|s| s.copy(&values[inside], &mut buffer))?.route, Route::Pinned);
     // SAFETY: no copy uses the range any more.
     unsafe { sys::cuMemHostUnregister(start) }.result().unwrap();
+    Ok(())
+}
+
+fn registering_what_others_pinned_harms_nobody(rig: &Rig) -> Result<()> {
+    let theirs = CudaContext::new(rig.device.info().ordinal.unwrap()).unwrap().default_stream();
+    let mut values = random::<u8>(3 * MIB, 4);
+    let start = values[MIB..].as_mut_ptr().cast();
+    // SAFETY: the range lies within `values`, which outlives the registration.
+    unsafe { sys::cuMemHostRegister_v2(start, MIB, 0) }.result().unwrap();
+    rig.stream.scope(|s| {
+        assert_error!(s.register(&values), PinnedOverlap);
+        s.register(&values[MIB..2 * MIB]).and(s.register(&values[MIB + 1..MIB + 9]))
+    })?;
+    let middle = &values[MIB..2 * MIB];
+    assert_same(&theirs.clone_dtoh(&theirs.clone_htod(middle).unwrap()).unwrap(), middle);
+    theirs.synchronize().unwrap();
+    // SAFETY: no copy uses the range any more. It fails if gpuferry has unregistered it.
+    unsafe { sys::cuMemHostUnregister(start) }.result().unwrap();
+    Ok(())
+}
+
+fn a_cudarc_stream_and_buffer_can_be_borrowed(rig: &Rig) -> Result<()> {
+    let context = CudaContext::new(rig.device.info().ordinal.unwrap()).unwrap();
+    let urgent = context.new_stream_with_priority(-1).unwrap();
+    for (theirs, kind) in
+        [(context.default_stream(), StreamKind::Legacy), (urgent, StreamKind::NonBlocking)]
+    {
+        let values = random::<u8>(8 * MIB, 5);
+        // SAFETY: their stream outlives ours.
+        let stream = unsafe { rig.device.foreign_stream(theirs.cu_stream().cast()) }?;
+        assert_eq!((stream.kind(), stream.is_urgent()), (kind, kind != StreamKind::Legacy));
+        rig.delay(&stream)?;
+        let slice = theirs.alloc_zeros::<u8>(values.len()).unwrap();
+        // SAFETY: the slice outlives the blocking copy, and all work on it is on one stream.
+        let mut buffer =
+            unsafe { rig.device.foreign_buffer(slice.device_ptr(&theirs).0, values.len(), ()) }?;
+        assert_eq!(stream.copy(&values, &mut buffer)?.route, Route::Staged);
+        assert_same(&theirs.clone_dtoh(&slice).unwrap(), &values);
+    }
     Ok(())
 }
 

@@ -1,15 +1,24 @@
 //! The promises that hold on every device. Each case runs as `cpu::…` and as `cuda::…`; the second
-//! shows as ignored where there is no GPU, unless `GPUFERRY_DEVICE` names one.
+//! shows as ignored where there is no GPU, unless `GPUFERRY_DEVICE` names one. Those about order
+//! also run as `checked::…`, on a CPU device that shuffles its work and checks for races.
 
+mod callbacks;
 mod copies;
 mod faults;
 mod foreign;
+mod handover;
 mod kernels;
 mod memory;
 mod modules;
 mod ordering;
 mod pipelines;
+mod priorities;
+mod programs;
+mod races;
+mod raw;
+mod registration;
 mod rig;
+mod streams;
 
 use gpuferry::{Device, DeviceSelector};
 use libtest_mimic::{Arguments, Trial};
@@ -32,23 +41,41 @@ fn main() {
         DeviceSelector::Cpu => (DeviceSelector::Cuda(0), false),
         _ => (DeviceSelector::Cuda(0), Device::cuda(0).is_ok()),
     };
-    let on_both = [
+    let about_order = [
+        ("callbacks", callbacks::CASES),
+        ("handover", handover::CASES),
+        ("ordering", ordering::CASES),
+        ("pipelines", pipelines::CASES),
+        ("priorities", priorities::CASES),
+        ("raw", raw::CASES),
+        ("streams", streams::CASES),
+    ];
+    let others = [
         ("copies", copies::CASES),
         ("faults", faults::CASES),
         ("kernels", kernels::CASES),
         ("memory", memory::CASES),
-        ("ordering", ordering::CASES),
-        ("pipelines", pipelines::CASES),
+        ("programs", programs::CASES),
+        ("registration", registration::CASES),
     ];
     let gpu_only = [("foreign", foreign::CASES), ("modules", modules::CASES)];
+    let devices = [
+        ("cpu", DeviceSelector::Cpu, true, others.to_vec()),
+        ("checked", DeviceSelector::Cpu, true, vec![("races", races::CASES)]),
+        ("cuda", gpu, has_gpu, [&others[..], &gpu_only].concat()),
+    ];
 
     let mut trials = Vec::new();
-    let devices = [("cpu", DeviceSelector::Cpu, true, &[][..]), ("cuda", gpu, has_gpu, &gpu_only)];
     for (device, selector, present, own) in devices {
-        for &(module, cases) in on_both.iter().chain(own) {
-            for &(case, run) in cases {
+        for &(module, cases) in about_order.iter().chain(&own) {
+            for (seed, &(case, run)) in (1..).zip(cases) {
                 let name = format!("{device}::{module}::{case}");
-                let trial = Trial::test(name.clone(), move || Ok(run(&Rig::new(selector, name)?)?));
+                let builder =
+                    if device == "checked" { rig::checked(seed) } else { Device::builder() };
+
+                let trial = Trial::test(name.clone(), move || {
+                    Ok(run(&Rig::new(builder, selector, name)?)?)
+                });
                 trials.push(trial.with_ignored_flag(!present));
             }
         }

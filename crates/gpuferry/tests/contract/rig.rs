@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use gpuferry::{
     Chunk, Device, DeviceBuilder, DeviceKind, DeviceSelector, DeviceViewMut, Event, Kernel,
-    KernelCall, PinnedBuffer, Pod, Result, Stream,
+    KernelCall, PinnedBuffer, Pod, Priority, Result, Stream,
 };
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
@@ -31,6 +31,8 @@ pub struct Rig {
     pub device: Device,
     pub stream: Stream,
     pub affine: Kernel,
+    /// Like `affine`, but its memory is a bare pointer.
+    raw_affine: Kernel,
     pub shape: Kernel,
     pub fault: Kernel,
     pub case: String,
@@ -39,8 +41,8 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn new(selector: DeviceSelector, case: String) -> Result<Self> {
-        let device = Device::builder().open(selector)?;
+    pub fn new(builder: DeviceBuilder, selector: DeviceSelector, case: String) -> Result<Self> {
+        let device = builder.open(selector)?;
         let on_gpu = device.info().kind == DeviceKind::Cuda;
         let module = on_gpu.then(|| device.load_ptx(include_str!("kernels.ptx"))).transpose()?;
         let kernel = |name, twin: fn(&KernelCall<'_>) -> Result<()>| {
@@ -49,6 +51,7 @@ impl Rig {
         Ok(Self {
             stream: device.stream()?,
             affine: kernel("affine", affine)?,
+            raw_affine: kernel("affine", raw_affine)?,
             shape: kernel("shape", shape)?,
             fault: kernel("fault", |_| panic_quietly())?,
             stall: kernel("stall", stall)?,
@@ -65,6 +68,30 @@ impl Rig {
     /// A device of the same kind, with other settings.
     pub fn open(&self, builder: DeviceBuilder) -> Result<Device> {
         builder.open(self.selector)
+    }
+
+    /// A stream of each kind that may be shared between threads.
+    pub fn streams(&self) -> Result<[Stream; 4]> {
+        let builder = || self.device.stream_builder();
+        Ok([
+            self.device.stream()?,
+            builder().blocking(true).build()?,
+            builder().priority(Priority::High).build()?,
+            self.device.legacy_stream(),
+        ])
+    }
+
+    /// A second handle to a stream, as another library would lend it. It must not outlive `stream`.
+    pub fn borrow(&self, stream: &Stream) -> Result<Stream> {
+        // SAFETY: every case keeps the stream for longer.
+        unsafe { self.device.foreign_stream(stream.as_raw()) }
+    }
+
+    /// Runs `case` on every kind of stream.
+    pub fn on_each_kind(&self, mut case: impl FnMut(&Stream) -> Result<()>) -> Result<()> {
+        self.streams()?.iter().try_for_each(&mut case)?;
+        case(&self.device.per_thread_stream())?;
+        case(&self.borrow(&self.stream)?)
     }
 
     /// Keeps a stream busy for long enough that a missing wait shows.
@@ -114,6 +141,17 @@ impl Rig {
         unsafe { launch.submit() }
     }
 
+    /// Triples `n` elements and adds their positions, unseen by gpuferry's ordering.
+    ///
+    /// # Safety
+    /// As for `KernelCall::write_raw`.
+    #[track_caller]
+    pub unsafe fn launch_raw_affine(&self, stream: &Stream, x: u64, n: usize) -> Result<()> {
+        let launch = stream.launch(&self.raw_affine).threads(n).value(x).value(3u32).value(0u64);
+        // SAFETY: the signature matches, and the caller answers for the memory.
+        unsafe { launch.value(n as u64).submit() }
+    }
+
     /// Triples a chunk's first in-place operand, and adds each element's position in the whole.
     pub fn affine_chunk(&self, chunk: &Chunk<'_>) -> Result<()> {
         let x = chunk.in_place::<u32>(0)?;
@@ -122,8 +160,13 @@ impl Rig {
     }
 }
 
+/// Settings for a CPU device that shuffles its work and checks for races.
+pub fn checked(seed: u64) -> DeviceBuilder {
+    Device::builder().check_races(true).shuffle(seed)
+}
+
 /// Whether a tool such as `compute-sanitizer` makes calls wait that otherwise wouldn't.
-fn is_serialized() -> bool {
+pub fn is_serialized() -> bool {
     std::env::var_os("GPUFERRY_TEST_SERIALIZED").is_some()
 }
 
@@ -167,6 +210,20 @@ fn stall(call: &KernelCall<'_>) -> Result<()> {
 fn affine(call: &KernelCall<'_>) -> Result<()> {
     apply_affine(call.write(0)?, call.value(1)?, call.value::<u64>(2)? as usize);
     Ok(())
+}
+
+fn raw_affine(call: &KernelCall<'_>) -> Result<()> {
+    // SAFETY: the promise of `launch_raw_affine`'s caller.
+    let x = unsafe { call.write_raw(call.value(0)?, call.value::<u64>(3)? as usize) }?;
+    apply_affine(x, call.value(1)?, 0);
+    Ok(())
+}
+
+/// What `launch_raw_affine` makes of `values`.
+pub fn tripled(values: &[u32]) -> Vec<u32> {
+    let mut values = values.to_vec();
+    apply_affine(&mut values, 3, 0);
+    values
 }
 
 fn shape(call: &KernelCall<'_>) -> Result<()> {

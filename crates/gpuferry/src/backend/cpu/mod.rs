@@ -1,21 +1,32 @@
 //! The CPU device: streams are threads, device memory is host memory, and every copy is truly
 //! asynchronous, so code that forgets a wait goes wrong here as it would on a GPU.
 
-mod stream;
+mod clock;
+mod history;
+mod monitor;
+mod shuffle;
+mod streams;
+mod thread;
 
 use std::collections::HashMap;
 use std::ffi::CStr;
+use std::ops::Range;
+use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use self::stream::{CpuStream, Fault, Mark, Operation};
+use self::monitor::Monitor;
+use self::streams::Streams;
+use self::thread::Mark;
+use super::origin::Origin;
 use super::pinned_ranges::PinnedRanges;
 use super::{
-    Backend, Code, EventHandle, Function, HostKind, Invocation, ModuleHandle, NEEDS_GPU, Pattern,
-    RawCopy, SharedBackend, StreamHandle, callback,
+    Access, Argument, Backend, Callback, Code, Declare, Direction, EventHandle, Function, HostKind,
+    Invocation, ModuleHandle, NEEDS_GPU, Pattern, RawCopy, SharedBackend, StreamHandle,
+    StreamTraits, callback,
 };
 use crate::error::{Error, Result};
 use crate::host::limits;
@@ -40,77 +51,111 @@ pub(crate) fn describe() -> DeviceInfo {
     }
 }
 
+/// How a device tests the program that uses it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Checks {
+    pub(crate) races: bool,
+    pub(crate) shuffle: Option<u64>,
+}
+
 /// A new device that shares nothing with any other.
-pub(crate) fn open() -> SharedBackend {
-    Arc::new(Cpu::new(describe(), usize::MAX))
+pub(crate) fn open(checks: Checks) -> SharedBackend {
+    Arc::new(Cpu::new(describe(), usize::MAX, checks))
 }
 
 pub(crate) struct Cpu {
     info: DeviceInfo,
-    fault: Fault,
-    next_handle: AtomicUsize,
+    monitor: Arc<Monitor>,
     streams: Mutex<Streams>,
-    events: Mutex<HashMap<EventHandle, Mark>>,
-
-    /// Mappings, since a heap would fragment around blocks this large.
-    allocations: Mutex<HashMap<usize, Pages>>,
+    urgent_streams: AtomicUsize,
+    next_event: AtomicUsize,
+    events: Mutex<HashMap<EventHandle, Arc<Mark>>>,
+    /// Mappings, since a heap would fragment around blocks this large. Each has the call that made it.
+    allocations: Mutex<HashMap<usize, (Pages, &'static Location<'static>)>>,
     pinned: PinnedRanges,
     pin_limit: usize,
 }
 
-#[derive(Default)]
-struct Streams {
-    live: HashMap<StreamHandle, CpuStream>,
-    /// The ends of destroyed streams that may still be running.
-    finishing: Vec<Mark>,
-}
-
 impl Cpu {
     /// It refuses to pin more than `pin_limit` bytes, as some systems do.
-    pub(crate) fn new(info: DeviceInfo, pin_limit: usize) -> Self {
+    pub(crate) fn new(info: DeviceInfo, pin_limit: usize, checks: Checks) -> Self {
+        let monitor = Arc::<Monitor>::default();
         Self {
             info,
-            fault: Fault::default(),
-            next_handle: AtomicUsize::new(16),
-            streams: Mutex::default(),
+            streams: Mutex::new(Streams::new(monitor.clone(), checks)),
+            monitor,
+            urgent_streams: AtomicUsize::new(0),
+            next_event: AtomicUsize::new(1),
             events: Mutex::default(),
-
             allocations: Mutex::default(),
             pinned: PinnedRanges::default(),
             pin_limit,
         }
     }
 
-    fn check(&self) -> Result<()> {
-        self.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))
-    }
-
-    fn push(&self, stream: StreamHandle, operation: Operation) -> Result<()> {
-        self.check()?;
-        self.streams.lock().live[&stream].push(operation);
-        Ok(())
+    fn on_stream<R>(
+        &self,
+        stream: StreamHandle,
+        action: impl FnOnce(&mut Streams, usize) -> R,
+    ) -> Result<R> {
+        let mut streams = self.streams.lock();
+        let id = streams.resolve(stream)?;
+        Ok(action(&mut streams, id))
     }
 
     fn push_work(
         &self,
         stream: StreamHandle,
-        work: impl FnOnce() -> Result<()> + Send + 'static,
+        describe: &dyn Fn() -> String,
+        work: impl FnOnce(Declare<'_>) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        self.push(stream, Operation::Work(Box::new(work)))
+        self.monitor.check()?;
+        self.on_stream(stream, |streams, id| {
+            drop(streams.push(id, None, Some((describe, Box::new(work)))))
+        })
     }
 
     /// `None` for an event that was never recorded, which counts as complete.
-    fn mark_of(&self, event: EventHandle) -> Option<Mark> {
+    fn mark_of(&self, event: EventHandle) -> Option<Arc<Mark>> {
         self.events.lock().get(&event).cloned()
     }
 
-    fn wait_for(&self, marks: impl IntoIterator<Item = Mark>) -> Result<()> {
+    fn wait_for(&self, marks: &[Arc<Mark>]) -> Result<()> {
         callback::forbid()?;
+        self.streams.lock().demand(marks);
         for mark in marks {
-            mark.wait();
+            mark.passed.wait();
         }
-        self.check()
+        self.streams.lock().learn(marks);
+        self.monitor.check()
     }
+
+    fn query(&self, marks: &[Arc<Mark>]) -> Result<bool> {
+        self.streams.lock().demand(marks);
+        if marks.iter().any(|mark| mark.passed.get().is_none()) {
+            return Ok(false);
+        }
+        self.streams.lock().learn(marks);
+        self.monitor.check().map(|()| true)
+    }
+
+    /// Allocating and freeing count as writes.
+    fn write_as_host(
+        &self,
+        operation: &str,
+        pages: &Pages,
+        site: &'static Location<'static>,
+    ) -> Result<()> {
+        let acting = self.streams.lock().act_as_host(operation, site);
+        let range = span(pages.as_ptr().addr(), pages.len());
+        acting.map_or(Ok(()), |(actor, clock)| {
+            self.monitor.admit(&actor, &clock, range, Access::Write)
+        })
+    }
+}
+
+fn span(address: usize, bytes: usize) -> Range<usize> {
+    address..address + bytes
 }
 
 impl Backend for Cpu {
@@ -119,48 +164,55 @@ impl Backend for Cpu {
     }
 
     fn free_memory(&self) -> Result<usize> {
-        let allocated = self.allocations.lock().values().map(Pages::len).sum();
+        let allocated = self.allocations.lock().values().map(|(pages, _)| pages.len()).sum();
         Ok(self.info.total_memory.saturating_sub(allocated))
     }
 
     fn synchronize(&self) -> Result<()> {
-        let streams = self.streams.lock();
-        let marks: Vec<_> = streams
-            .live
-            .values()
-            .map(CpuStream::mark)
-            .chain(streams.finishing.iter().cloned())
-            .collect();
-        drop(streams);
-        self.wait_for(marks)
+        let ends = self.streams.lock().ends(|_, _| true);
+        self.wait_for(&ends)
     }
 
-    fn create_stream(&self) -> Result<StreamHandle> {
-        self.check()?;
-        let stream = CpuStream::start(self.fault.clone())?;
-        let handle = StreamHandle(self.next_handle.fetch_add(1, Ordering::Relaxed));
-        self.streams.lock().live.insert(handle, stream);
-        Ok(handle)
+    fn urgent_streams(&self) -> &AtomicUsize {
+        &self.urgent_streams
+    }
+
+    fn create_stream(&self, name: &str, traits: StreamTraits) -> Result<StreamHandle> {
+        self.monitor.check()?;
+        self.streams.lock().create(name, traits).map(StreamHandle)
+    }
+
+    unsafe fn inspect_stream(&self, stream: StreamHandle) -> Result<StreamTraits> {
+        self.on_stream(stream, |streams, id| streams.traits(id))
     }
 
     fn destroy_stream(&self, stream: StreamHandle) {
-        let mut streams = self.streams.lock();
-        let end = streams.live.remove(&stream).as_ref().map(CpuStream::mark);
-        streams.finishing.retain(|mark| mark.get().is_none());
-        streams.finishing.extend(end);
+        self.streams.lock().destroy(stream.0);
     }
 
     fn synchronize_stream(&self, stream: StreamHandle) -> Result<()> {
-        let mark = self.streams.lock().live[&stream].mark();
-        self.wait_for([mark])
+        self.wait_for(&self.on_stream(stream, |streams, id| streams.ends_of(id))?)
+    }
+
+    fn query_stream(&self, stream: StreamHandle) -> Result<bool> {
+        self.query(&self.on_stream(stream, |streams, id| streams.ends_of(id))?)
     }
 
     fn wait_event(&self, stream: StreamHandle, event: EventHandle) -> Result<()> {
-        self.mark_of(event).map_or(Ok(()), |mark| self.push(stream, Operation::Wait(mark)))
+        self.monitor.check()?;
+        let awaited = self.mark_of(event);
+        self.on_stream(stream, |streams, id| drop(streams.push(id, awaited, None)))
+    }
+
+    fn add_callback(&self, stream: StreamHandle, callback: Callback) -> Result<()> {
+        self.push_work(stream, &|| "a callback".into(), |_| {
+            callback();
+            Ok(())
+        })
     }
 
     fn create_event(&self, _timed: bool) -> Result<EventHandle> {
-        Ok(EventHandle(self.next_handle.fetch_add(1, Ordering::Relaxed)))
+        Ok(EventHandle(self.next_event.fetch_add(1, Ordering::Relaxed)))
     }
 
     fn destroy_event(&self, event: EventHandle) {
@@ -168,58 +220,72 @@ impl Backend for Cpu {
     }
 
     fn record_event(&self, event: EventHandle, stream: StreamHandle) -> Result<()> {
-        let mark = Mark::default();
-        self.push(stream, Operation::Mark(mark.clone()))?;
+        self.monitor.check()?;
+        let mark = self.on_stream(stream, |streams, id| streams.push(id, None, None))?;
         self.events.lock().insert(event, mark);
         Ok(())
     }
 
     fn query_event(&self, event: EventHandle) -> Result<bool> {
-        match self.mark_of(event) {
-            Some(mark) if mark.get().is_none() => Ok(false),
-            _ => self.check().map(|()| true),
-        }
+        self.query(self.mark_of(event).as_slice())
+    }
+
+    fn peek_event(&self, event: EventHandle) -> Result<bool> {
+        Ok(self.mark_of(event).is_none_or(|mark| self.streams.lock().is_settled(&mark)))
     }
 
     fn synchronize_event(&self, event: EventHandle) -> Result<()> {
-        self.wait_for(self.mark_of(event))
+        self.wait_for(self.mark_of(event).as_slice())
     }
 
     fn elapsed(&self, start: EventHandle, end: EventHandle) -> Result<Duration> {
-        let time = |event| self.mark_of(event)?.get().copied();
+        let time = |event| self.mark_of(event)?.passed.get().copied();
         Ok(time(start)
             .zip(time(end))
             .map_or(Duration::ZERO, |(start, end)| end.saturating_duration_since(start)))
     }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {
-        self.check()?;
+        self.monitor.check()?;
         let free = self.free_memory()?;
         let pages = (bytes <= free)
             .then(|| Pages::new(bytes).ok())
             .flatten()
             .ok_or(Error::OutOfDeviceMemory { requested: bytes, free })?;
+        let site = Origin::current().site;
+        self.write_as_host("the allocation", &pages, site)?;
         // SAFETY: the pages are this long, and ours alone.
         unsafe { pages.as_ptr().write_bytes(JUNK, bytes) };
         let address = pages.as_ptr().expose_provenance();
-        self.allocations.lock().insert(address, pages);
+        self.allocations.lock().insert(address, (pages, site));
 
         Ok(address)
     }
 
     unsafe fn free(&self, address: usize, _bytes: usize) {
-        self.allocations.lock().remove(&address);
+        let Some((pages, site)) = self.allocations.lock().remove(&address) else { return };
+        if self.write_as_host("the release", &pages, site).is_err() {
+            // The other side of the race may be running.
+            std::mem::forget(pages);
+        }
     }
 
     fn free_stalls(&self) -> bool {
         false
     }
 
-    fn trim(&self) -> Result<()> {
-        self.check()
+    fn may_hold(&self, address: usize) -> bool {
+        address != 0
     }
 
-    unsafe fn register(&self, address: usize, bytes: usize) -> Result<()> {
+    fn trim(&self) -> Result<()> {
+        self.monitor.check()
+    }
+
+    unsafe fn register(&self, address: usize, bytes: usize, _access: Access) -> Result<()> {
+        if self.pinned.kind(address, bytes) != HostKind::Ordinary {
+            return Err(Error::PinnedOverlap { address, bytes });
+        }
         if self.pinned.total_bytes() + bytes > self.pin_limit {
             return Err(Error::PinningRefused {
                 requested: bytes,
@@ -239,7 +305,14 @@ impl Backend for Cpu {
     }
 
     unsafe fn copy(&self, copy: RawCopy, stream: StreamHandle) -> Result<()> {
-        self.push_work(stream, move || {
+        let operation = match copy.direction {
+            Direction::Upload => "an upload",
+            Direction::Download => "a download",
+            Direction::OnDevice => "a copy on the device",
+        };
+        self.push_work(stream, &|| operation.into(), move |declare| {
+            declare(span(copy.source, copy.bytes), Access::Read)?;
+            declare(span(copy.destination, copy.bytes), Access::Write)?;
             // SAFETY: the caller keeps both ranges valid and undisturbed until this has run.
             unsafe {
                 std::ptr::copy_nonoverlapping(
@@ -259,7 +332,8 @@ impl Backend for Cpu {
         pattern: Pattern,
         stream: StreamHandle,
     ) -> Result<()> {
-        self.push_work(stream, move || {
+        self.push_work(stream, &|| "a fill".into(), move |declare| {
+            declare(span(address, bytes), Access::Write)?;
             // SAFETY: the caller keeps the range valid and undisturbed, and aligns it for words.
             unsafe {
                 match pattern {
@@ -289,7 +363,14 @@ impl Backend for Cpu {
         invocation: Invocation,
         stream: StreamHandle,
     ) -> Result<()> {
-        let Code::Cpu(kernel) = code.clone() else { return Err(NEEDS_GPU) };
-        self.push_work(stream, move || kernel(&invocation))
+        let Code::Cpu { name, body } = code.clone() else { return Err(NEEDS_GPU) };
+        self.push_work(stream, &|| format!("the kernel `{name}`"), move |declare| {
+            for argument in &invocation.arguments {
+                if let Argument::Memory { address, bytes, access } = *argument {
+                    declare(span(address, bytes), access)?;
+                }
+            }
+            body(&invocation, declare)
+        })
     }
 }

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 
 use super::driver::{call, text_of};
 use super::table::{self, Driver, Handle};
+use crate::backend::callback;
 use crate::error::{Error, Result};
 use crate::host::numa;
 use crate::info::{DeviceInfo, DeviceKind, Version};
@@ -21,7 +22,7 @@ pub(super) struct Context {
     pub(super) driver: &'static Driver,
     pub(super) device: c_int,
     ordinal: usize,
-    handle: Handle,
+    pub(super) handle: Handle,
 }
 
 /// Keeps a context current on this thread, then restores what was current before.
@@ -52,6 +53,7 @@ impl Context {
     }
 
     pub(super) fn enter(&self) -> Result<Current> {
+        callback::forbid()?;
         let (mut current, mut capture_mode) = (0, table::CAPTURE_MODE_RELAXED);
         // SAFETY: each pointer takes one value, and our context is retained.
         unsafe {

@@ -88,6 +88,11 @@ impl Driver {
         }
     }
 
+    /// Checks the status of a query, and gives its answer.
+    pub(super) fn is_ready(&self, call: &'static str, code: Status) -> Result<bool> {
+        if code == table::NOT_READY { Ok(false) } else { self.check(call, code).map(|()| true) }
+    }
+
     fn describe(&self, status: Status) -> String {
         let mut text = std::ptr::null();
         // SAFETY: the driver writes null, or a pointer to a static C string.

@@ -5,11 +5,14 @@ mod code;
 mod context;
 mod driver;
 pub(crate) mod nvrtc;
+mod pointers;
+mod streams;
 mod table;
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_uint, c_void};
+use std::ffi::CStr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -20,8 +23,8 @@ pub(crate) use self::context::device_count;
 use self::driver::call;
 use super::pinned_ranges::PinnedRanges;
 use super::{
-    Backend, Code, Direction, EventHandle, Function, HostKind, Invocation, ModuleHandle, Pattern,
-    RawCopy, SharedBackend, StreamHandle,
+    Access, Backend, Callback, Code, Direction, EventHandle, Function, HostKind, Invocation,
+    ModuleHandle, Pattern, RawCopy, SharedBackend, StreamHandle, StreamTraits,
 };
 use crate::error::{Error, Result};
 use crate::info::DeviceInfo;
@@ -38,10 +41,9 @@ pub(crate) fn open(ordinal: usize) -> Result<SharedBackend> {
     let info = context.describe()?;
     let allocator =
         context.enter().and_then(|_current| Allocator::new(&context, info.total_memory))?;
-    Ok(open
-        .entry(ordinal)
-        .or_insert(Arc::new(Cuda { context, info, allocator, pinned: PinnedRanges::default() }))
-        .clone())
+    let (pinned, urgent_streams) = Default::default();
+    let backend = Arc::new(Cuda { context, info, allocator, pinned, urgent_streams });
+    Ok(open.entry(ordinal).or_insert(backend).clone())
 }
 
 /// Describes a GPU without keeping its context, which takes memory on it.
@@ -54,6 +56,7 @@ struct Cuda {
     info: DeviceInfo,
     allocator: Allocator,
     pinned: PinnedRanges,
+    urgent_streams: AtomicUsize,
 }
 
 /// [`call!`], with the backend's context current.
@@ -61,24 +64,6 @@ macro_rules! in_context {
     ($cuda:expr, $name:ident($($argument:expr),* $(,)?)) => {
         $cuda.context.enter().and_then(|_current| call!($cuda.context.driver, $name($($argument),*)))
     };
-}
-
-impl Cuda {
-    /// The id of the pinned allocation that holds `address`. The context is current.
-    fn pinned_buffer_at(&self, address: usize) -> Option<u64> {
-        let (mut memory_type, mut id): (c_uint, u64) = (0, 0);
-        let mut attributes = [table::POINTER_MEMORY_TYPE, table::POINTER_BUFFER_ID];
-        let mut values: [*mut c_void; 2] = [(&raw mut memory_type).cast(), (&raw mut id).cast()];
-        // SAFETY: each value has its attribute's type, and the address is only looked up.
-        unsafe {
-            call!(
-                self.context.driver,
-                cuPointerGetAttributes(2, attributes.as_mut_ptr(), values.as_mut_ptr(), address)
-            )
-        }
-        .ok()?;
-        (memory_type == table::MEMORY_TYPE_HOST).then_some(id)
-    }
 }
 
 impl Backend for Cuda {
@@ -98,16 +83,24 @@ impl Backend for Cuda {
         unsafe { in_context!(self, cuCtxSynchronize()) }
     }
 
-    fn create_stream(&self) -> Result<StreamHandle> {
+    fn urgent_streams(&self) -> &AtomicUsize {
+        &self.urgent_streams
+    }
+
+    fn create_stream(&self, _name: &str, traits: StreamTraits) -> Result<StreamHandle> {
         let mut stream = 0;
+        let flags = if traits.blocking { 0 } else { table::STREAM_NON_BLOCKING };
         // SAFETY: writes one handle.
         unsafe {
-            in_context!(
-                self,
-                cuStreamCreateWithPriority(&mut stream, table::STREAM_NON_BLOCKING, 0)
-            )
+            in_context!(self, cuStreamCreateWithPriority(&mut stream, flags, traits.priority))
         }?;
         Ok(StreamHandle(stream))
+    }
+
+    unsafe fn inspect_stream(&self, stream: StreamHandle) -> Result<StreamTraits> {
+        let _current = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { streams::inspect(&self.context, stream.0) }
     }
 
     fn destroy_stream(&self, stream: StreamHandle) {
@@ -118,6 +111,17 @@ impl Backend for Cuda {
     fn synchronize_stream(&self, stream: StreamHandle) -> Result<()> {
         // SAFETY: the handle is live.
         unsafe { in_context!(self, cuStreamSynchronize(stream.0)) }
+    }
+
+    fn query_stream(&self, stream: StreamHandle) -> Result<bool> {
+        let (driver, _current) = (self.context.driver, self.context.enter()?);
+        // SAFETY: the handle is live.
+        driver.is_ready("cuStreamQuery", unsafe { (driver.cuStreamQuery)(stream.0) })
+    }
+
+    fn add_callback(&self, stream: StreamHandle, callback: Callback) -> Result<()> {
+        let _current = self.context.enter()?;
+        streams::add_callback(self.context.driver, stream.0, callback)
     }
 
     fn wait_event(&self, stream: StreamHandle, event: EventHandle) -> Result<()> {
@@ -144,13 +148,9 @@ impl Backend for Cuda {
     }
 
     fn query_event(&self, event: EventHandle) -> Result<bool> {
-        let driver = self.context.driver;
-        let _current = self.context.enter()?;
+        let (driver, _current) = (self.context.driver, self.context.enter()?);
         // SAFETY: the handle is live.
-        match unsafe { (driver.cuEventQuery)(event.0) } {
-            table::NOT_READY => Ok(false),
-            status => driver.check("cuEventQuery", status).map(|()| true),
-        }
+        driver.is_ready("cuEventQuery", unsafe { (driver.cuEventQuery)(event.0) })
     }
 
     fn synchronize_event(&self, event: EventHandle) -> Result<()> {
@@ -190,15 +190,33 @@ impl Backend for Cuda {
         !self.allocator.is_pooled()
     }
 
+    fn may_hold(&self, address: usize) -> bool {
+        let current = self.context.enter();
+        current.is_ok_and(|_current| {
+            pointers::device_at(self.context.driver, address) == self.info.ordinal
+        })
+    }
+
     fn trim(&self) -> Result<()> {
         self.context.enter().and_then(|_current| self.allocator.trim())
     }
 
-    unsafe fn register(&self, address: usize, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
-        match unsafe {
-            in_context!(self, cuMemHostRegister_v2(address, bytes, table::HOST_REGISTER_PORTABLE))
-        } {
+    unsafe fn register(&self, address: usize, bytes: usize, access: Access) -> Result<()> {
+        // SAFETY: the caller's promise. The driver refuses a range that it can't map as asked.
+        let register =
+            |flags| unsafe { in_context!(self, cuMemHostRegister_v2(address, bytes, flags)) };
+        // A page may hold other ranges too, so it is mapped read-only only if it has to be.
+        let registered = register(table::HOST_REGISTER_PORTABLE).or_else(|error| match access {
+            Access::Read => {
+                register(table::HOST_REGISTER_PORTABLE | table::HOST_REGISTER_READ_ONLY)
+                    .map_err(|_| error)
+            }
+            Access::Write => Err(error),
+        });
+        match registered {
+            Err(Error::Driver { code: table::ALREADY_REGISTERED, .. }) => {
+                Err(Error::PinnedOverlap { address, bytes })
+            }
             Err(Error::Driver { description, .. }) => {
                 Err(Error::PinningRefused { requested: bytes, reason: description })
             }
@@ -220,12 +238,8 @@ impl Backend for Cuda {
         if let known @ (HostKind::Pinned | HostKind::Mixed) = self.own_host_kind(address, bytes) {
             return known;
         }
-        let _current = self.context.enter();
-        match (self.pinned_buffer_at(address), self.pinned_buffer_at(address + bytes - 1)) {
-            (None, None) => HostKind::Ordinary,
-            (first, last) if first == last => HostKind::Pinned,
-            _ => HostKind::Mixed,
-        }
+        let Ok(_current) = self.context.enter() else { return HostKind::Ordinary };
+        pointers::host_kind(self.context.driver, address, bytes)
     }
 
     unsafe fn copy(&self, copy: RawCopy, stream: StreamHandle) -> Result<()> {

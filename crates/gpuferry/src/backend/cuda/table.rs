@@ -20,6 +20,7 @@ pub(super) const NO_DEVICE: Status = 100;
 pub(super) const UNSUPPORTED_PTX_VERSION: Status = 222;
 pub(super) const NOT_FOUND: Status = 500;
 pub(super) const NOT_READY: Status = 600;
+pub(super) const ALREADY_REGISTERED: Status = 712;
 /// After one of these the context runs nothing more. `cuda.h` says so of most. We assume it of a
 /// driver that is shutting down (4), a destroyed context (709) and hardware errors (214, 220).
 pub(super) const STICKY: &[Status] =
@@ -36,9 +37,12 @@ pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const CAPTURE_MODE_RELAXED: c_int = 2;
 pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
 pub(super) const HOST_REGISTER_PORTABLE: c_uint = 1;
+pub(super) const HOST_REGISTER_READ_ONLY: c_uint = 8;
 pub(super) const POINTER_MEMORY_TYPE: c_int = 2;
 pub(super) const POINTER_BUFFER_ID: c_int = 7;
+pub(super) const POINTER_DEVICE_ORDINAL: c_int = 9;
 pub(super) const MEMORY_TYPE_HOST: c_uint = 1;
+pub(super) const MEMORY_TYPE_DEVICE: c_uint = 2;
 pub(super) const POOL_RELEASE_THRESHOLD: c_int = 4;
 pub(super) const JIT_ERROR_LOG_BUFFER: c_int = 5;
 pub(super) const JIT_ERROR_LOG_BUFFER_SIZE_BYTES: c_int = 6;
@@ -125,6 +129,11 @@ entry_points!(Driver {
     cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
     cuStreamCreateWithPriority(*mut Handle, c_uint, c_int);
     cuStreamDestroy_v2(Handle);
+    cuStreamGetCtx(Handle, *mut Handle);
+    cuStreamGetFlags(Handle, *mut c_uint);
+    cuStreamGetPriority(Handle, *mut c_int);
+    cuStreamQuery(Handle);
+    cuStreamAddCallback(Handle, unsafe extern "C" fn(Handle, Status, *mut c_void), *mut c_void, c_uint);
     cuStreamSynchronize(Handle);
     cuStreamWaitEvent(Handle, Handle, c_uint);
     cuEventCreate(*mut Handle, c_uint);

@@ -80,6 +80,7 @@ impl<T: Addable> AddKernel<T> {
     }
 
     /// Queues `sum = a + b` and returns at once. The lengths must be equal.
+    #[track_caller]
     pub fn launch_on<'a>(
         &self,
         stream: &Stream,
@@ -120,6 +121,7 @@ impl CopyKernel {
     }
 
     /// Queues the copy and returns at once. The lengths must be equal.
+    #[track_caller]
     pub fn launch_on<'a, T: Pod>(
         &self,
         stream: &Stream,

@@ -10,6 +10,7 @@ use crate::backend::RawCopy;
 use crate::host;
 use crate::host::backoff::BusyMutex;
 use crate::host::copy::Stores;
+use crate::order::Urgency;
 
 /// A copy between a slot and the user's memory, which threads take in pieces.
 pub(super) struct Batch {
@@ -47,7 +48,7 @@ impl Batch {
 }
 
 pub(super) struct Board {
-    /// The oldest first.
+    /// The urgent ones first, and otherwise the oldest.
     batches: BusyMutex<VecDeque<Arc<Batch>>>,
     /// Changes when there is news, so that a worker can watch without the lock.
     news: AtomicU64,
@@ -90,12 +91,20 @@ impl Board {
             claimed: AtomicUsize::new(0),
             uncopied: AtomicUsize::new(copy.bytes),
         });
-        self.batches.lock().push_back(batch.clone());
+        let mut batches = self.batches.lock();
+        let place = match slicing.urgency {
+            Urgency::Urgent => {
+                batches.partition_point(|other| other.slicing.urgency == Urgency::Urgent)
+            }
+            Urgency::Bulk => batches.len(),
+        };
+        batches.insert(place, batch.clone());
+        drop(batches);
         self.rouse(slicing.helpers);
         batch
     }
 
-    /// The oldest batch with pieces left that wants at least `helpers` helpers. Small copies want
+    /// The first batch with pieces left that wants at least `helpers` helpers. Small copies want
     /// few, so they stay on the same few warm cores.
     pub(super) fn next_batch(&self, helpers: usize) -> Option<Arc<Batch>> {
         let mut batches = self.batches.lock();

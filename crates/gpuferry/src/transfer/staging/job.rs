@@ -6,12 +6,14 @@ use std::thread::Thread;
 
 use super::slicing::Slicing;
 use crate::backend::RawCopy;
+use crate::backend::origin::Origin;
 use crate::error::Result;
 
 pub(super) struct Job {
     pub(super) copy: RawCopy,
     pub(super) slicing: Slicing,
     pub(super) owner: Thread,
+    pub(super) origin: Origin,
     cancelled: AtomicBool,
     /// Whether pinning was refused. Once this is set, nothing touches the job's memory any more.
     outcome: OnceLock<Result<bool>>,
@@ -25,6 +27,7 @@ impl Job {
             copy,
             slicing,
             owner: std::thread::current(),
+            origin: Origin::current(),
             cancelled: AtomicBool::new(false),
             outcome: OnceLock::new(),
         }

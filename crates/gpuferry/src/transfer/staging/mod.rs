@@ -20,24 +20,27 @@ mod tests;
 mod workers;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use self::engine::Engine;
 use self::job::Job;
 pub(crate) use self::slicing::Pace;
 use self::slicing::Slicing;
-use self::slots::Slots;
+use self::slots::{Slots, Usage};
 use self::workers::Workers;
 #[cfg(doc)]
 use self::{board::Board, ring::Ring};
 use crate::backend::{RawCopy, SharedBackend};
 use crate::error::Result;
 use crate::host::backoff::Backoff;
+use crate::order::Urgency;
 
 pub(crate) struct Stager {
     engine: Arc<Engine>,
     workers: Workers,
     slot_bytes: usize,
     reserved_bytes: usize,
+    usage: Arc<Usage>,
 }
 
 /// The owner's hold on a job. Dropping it cancels what has not begun, and waits for the rest.
@@ -55,9 +58,10 @@ impl Stager {
     ) -> Result<Self> {
         let slots = Slots::new(backend.clone(), pinned_budget);
         let (slot_bytes, reserved_bytes) = (slots.slot_bytes(), slots.reserved_bytes());
+        let usage = slots.usage.clone();
         let engine = Arc::new(Engine::new(backend, slots, workers - 1)?);
         let workers = Workers::new(engine.clone(), backend.info().numa_node);
-        Ok(Self { engine, workers, slot_bytes, reserved_bytes })
+        Ok(Self { engine, workers, slot_bytes, reserved_bytes, usage })
     }
 
     pub(crate) fn workers(&self) -> usize {
@@ -71,7 +75,8 @@ impl Stager {
 
     /// The bytes that are pinned, and how often pinning was refused.
     pub(crate) fn usage(&self) -> (usize, usize) {
-        self.engine.ring.lock().slots.usage()
+        let Usage { pinned_slots, refusals } = &*self.usage;
+        (pinned_slots.load(Ordering::Relaxed) * self.slot_bytes, refusals.load(Ordering::Relaxed))
     }
 
     /// Begins a copy of at least one byte. The owner calls `assist` or `wait` to see it through.
@@ -79,8 +84,8 @@ impl Stager {
     /// # Safety
     /// Both ranges are valid, and nothing conflicts with the copy until the ticket says that it has
     /// ended or is dropped. The ticket is not leaked.
-    pub(crate) unsafe fn post(&self, copy: RawCopy, pace: Pace) -> Ticket<'_> {
-        let slicing = Slicing::new(copy, pace, self.workers(), self.slot_bytes);
+    pub(crate) unsafe fn post(&self, copy: RawCopy, pace: Pace, urgency: Urgency) -> Ticket<'_> {
+        let slicing = Slicing::new(copy, pace, urgency, self.workers(), self.slot_bytes);
         // SAFETY: the caller's promise, and the ticket's drop waits for the job's end.
         let job = Arc::new(unsafe { Job::new(copy, slicing) });
         let ticket = Ticket { job: job.clone(), stager: self };

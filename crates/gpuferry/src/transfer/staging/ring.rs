@@ -9,16 +9,19 @@ use super::job::Job;
 use super::slots::{DOWNLOAD_SLOTS, Slot, Slots, UPLOAD_SLOTS};
 use crate::backend::{Direction, RawCopy, SharedBackend};
 use crate::error::{Error, Result};
-use crate::order::{Fence, Queue};
+use crate::order::{Fence, Queue, Urgency};
+use crate::transfer::{Route, enqueue};
 
 pub(super) struct Ring {
     pub(super) slots: Slots,
-    uploads: Lane,
-    downloads: Lane,
+    /// The urgent ones first.
+    lanes: [Lane; 4],
 }
 
-/// One direction of the link.
+/// One direction of the link, for copies of one urgency.
 struct Lane {
+    direction: Direction,
+    urgency: Urgency,
     queue: Queue,
     most_slots: usize,
     /// The oldest first.
@@ -52,33 +55,43 @@ enum Stage {
 
 impl Ring {
     pub(super) fn new(backend: &SharedBackend, slots: Slots) -> Result<Self> {
-        let lane = |most_slots| {
-            Queue::new(backend).map(|queue| Lane {
+        let lane = |urgency, direction| {
+            let most_slots =
+                if direction == Direction::Upload { UPLOAD_SLOTS } else { DOWNLOAD_SLOTS };
+            Queue::internal(backend, "staging").map(|queue| Lane {
+                direction,
+                urgency,
                 queue,
                 most_slots,
                 jobs: Vec::new(),
                 passages: VecDeque::new(),
             })
         };
-        Ok(Self { slots, uploads: lane(UPLOAD_SLOTS)?, downloads: lane(DOWNLOAD_SLOTS)? })
+        let lanes = [
+            lane(Urgency::Urgent, Direction::Upload)?,
+            lane(Urgency::Urgent, Direction::Download)?,
+            lane(Urgency::Bulk, Direction::Upload)?,
+            lane(Urgency::Bulk, Direction::Download)?,
+        ];
+        Ok(Self { slots, lanes })
     }
 
     pub(super) fn admit(&mut self, job: Arc<Job>) {
-        let lane = if job.copy.direction == Direction::Upload {
-            &mut self.uploads
-        } else {
-            &mut self.downloads
-        };
-        lane.jobs.push(Progress { job, begun: 0, pinning_refused: false, error: None });
+        let kind = (job.slicing.urgency, job.copy.direction);
+        let lane = self.lanes.iter_mut().find(|lane| (lane.urgency, lane.direction) == kind);
+        let progress = Progress { job, begun: 0, pinning_refused: false, error: None };
+        lane.expect("a staged copy crosses the link").jobs.push(progress);
     }
 
     pub(super) fn is_busy(&self) -> bool {
-        !(self.uploads.jobs.is_empty() && self.downloads.jobs.is_empty())
+        self.lanes.iter().any(|lane| !lane.jobs.is_empty())
     }
 
     /// Does whatever can be done without waiting, and returns whether there was any.
     pub(super) fn turn(&mut self, board: &Board) -> bool {
-        self.uploads.turn(&mut self.slots, board) | self.downloads.turn(&mut self.slots, board)
+        self.lanes
+            .iter_mut()
+            .fold(false, |progressed, lane| progressed | lane.turn(&mut self.slots, board))
     }
 }
 
@@ -187,6 +200,7 @@ impl Passage {
             _ => return self.stage = Stage::Ended(Ok(())),
         };
         let copy = RawCopy { direction, source, destination, bytes };
+        let _serving = self.job.origin.serve();
         // SAFETY: this passage keeps the job's memory valid and owns the slot, which is large enough,
         // and it is retired only after the batch or the fence has ended.
         self.stage = unsafe {
@@ -194,7 +208,9 @@ impl Passage {
                 Stage::Host(board.post(copy, self.job.slicing, offset))
             } else {
                 queue
-                    .submit(&[], |backend, stream| backend.copy(copy, stream))
+                    .submit(&[], |_, _| {
+                        enqueue(queue, copy, Route::Staged, self.job.slicing.urgency)
+                    })
                     .map_or_else(|error| Stage::Ended(Err(error)), Stage::Device)
             }
         };

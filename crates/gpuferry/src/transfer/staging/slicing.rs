@@ -4,10 +4,13 @@
 use crate::backend::{Direction, RawCopy};
 use crate::host::copy::Stores;
 use crate::host::pages::HUGE_PAGE;
+use crate::order::Urgency;
 
 /// Nothing overlaps a lone copy's first and last slice, so it wants at least this many.
 const FEWEST_SLICES: usize = 8;
 const SHORTEST_SLICE: usize = 512 << 10;
+/// Each slice of an urgent copy may have to wait for a gap in the bulk.
+const SHORTEST_URGENT_SLICE: usize = 2 << 20;
 const PIECE: usize = 128 << 10;
 /// About what a thread copies in the time that it takes to wake.
 const LEAST_PER_THREAD: usize = 256 << 10;
@@ -36,6 +39,7 @@ pub(crate) enum Pace {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Slicing {
+    pub(super) urgency: Urgency,
     /// How many workers join the waiting thread.
     pub(super) helpers: usize,
     /// What one thread copies at a time.
@@ -52,7 +56,13 @@ pub(super) struct Slicing {
 
 impl Slicing {
     /// `slot_bytes` is a power of two.
-    pub(super) fn new(copy: RawCopy, pace: Pace, workers: usize, slot_bytes: usize) -> Self {
+    pub(super) fn new(
+        copy: RawCopy,
+        pace: Pace,
+        urgency: Urgency,
+        workers: usize,
+        slot_bytes: usize,
+    ) -> Self {
         // Threads that touch one fresh huge page would each clear it, so each takes whole ones.
         let by_huge_pages = pace == Pace::FreshPages && copy.bytes >= 4 * HUGE_PAGE;
         let piece_bytes = if by_huge_pages { HUGE_PAGE } else { PIECE };
@@ -60,7 +70,11 @@ impl Slicing {
             Pace::Pipelined => slot_bytes,
             _ => (copy.bytes / FEWEST_SLICES)
                 .next_power_of_two()
-                .max(SHORTEST_SLICE)
+                .max(if urgency == Urgency::Urgent {
+                    SHORTEST_URGENT_SLICE
+                } else {
+                    SHORTEST_SLICE
+                })
                 .max(piece_bytes)
                 .min(slot_bytes),
         };
@@ -87,6 +101,7 @@ impl Slicing {
         };
         let phase = if by_huge_pages { copy.destination % HUGE_PAGE.min(slice_bytes) } else { 0 };
         Self {
+            urgency,
             helpers: crew - 1,
             piece_bytes,
             slice_bytes,

@@ -1,23 +1,27 @@
 //! The ring's memory. Slots are pinned on first need and kept until trimmed.
 #![forbid(unsafe_code)]
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use crate::backend::SharedBackend;
 use crate::error::{Error, Result};
 use crate::host::pages::Pages;
-use crate::memory::PinnedPages;
+use crate::memory::PinnedRange;
 
 /// The most slots that uploads hold. With more, filled slots fall out of the last-level cache.
 pub(super) const UPLOAD_SLOTS: usize = 6;
 /// With fewer, the device overwrites lines that workers still cache, which halves its rate.
 pub(super) const DOWNLOAD_SLOTS: usize = 10;
-const SLOTS: usize = UPLOAD_SLOTS + DOWNLOAD_SLOTS;
+/// Urgent copies have as many again, so that they never wait for a slot of the bulk.
+const SLOTS: usize = 2 * (UPLOAD_SLOTS + DOWNLOAD_SLOTS);
 /// A device copy costs 2.5 µs beside its bytes, which at this size is 3% of the time.
 const LARGEST_SLOT: usize = 4 << 20;
 /// With smaller slots, pinning gains nothing.
 const SMALLEST_SLOT: usize = 64 << 10;
 
 pub(super) enum Slot {
-    Pinned(PinnedPages),
+    Pinned(PinnedRange),
     /// Works the same, but the driver has to stage it again.
     Ordinary(Pages),
 }
@@ -37,8 +41,14 @@ pub(super) struct Slots {
     affordable_bytes: Option<usize>,
     /// The last one is the likeliest to be in a cache.
     idle: Vec<Slot>,
-    pinned: usize,
-    refusals: usize,
+    pub(super) usage: Arc<Usage>,
+}
+
+/// It can be read without the ring's lock, which is held across driver calls.
+#[derive(Default)]
+pub(super) struct Usage {
+    pub(super) pinned_slots: AtomicUsize,
+    pub(super) refusals: AtomicUsize,
 }
 
 impl Slots {
@@ -47,7 +57,7 @@ impl Slots {
         let share = pinned_budget / 2 / SLOTS;
         let affordable_bytes =
             (share >= SMALLEST_SLOT).then(|| 1 << share.min(LARGEST_SLOT).ilog2());
-        Self { backend, affordable_bytes, idle: Vec::new(), pinned: 0, refusals: 0 }
+        Self { backend, affordable_bytes, idle: Vec::new(), usage: Arc::default() }
     }
 
     /// A power of two.
@@ -59,21 +69,19 @@ impl Slots {
         SLOTS * self.affordable_bytes.unwrap_or(0)
     }
 
-    pub(super) fn usage(&self) -> (usize, usize) {
-        (self.pinned * self.slot_bytes(), self.refusals)
-    }
-
     /// The caller holds fewer than [`SLOTS`].
     pub(super) fn take(&mut self) -> Result<Slot> {
         if let Some(slot) = self.idle.pop() {
             return Ok(slot);
         }
-        match self.affordable_bytes.map(|bytes| PinnedPages::new(&self.backend, bytes, 1)) {
+        match self.affordable_bytes.map(|bytes| PinnedRange::allocate(&self.backend, bytes, 1)) {
             None | Some(Err(Error::PinningRefused { .. })) => {
-                self.refusals += 1;
+                self.usage.refusals.fetch_add(1, Ordering::Relaxed);
                 Pages::new(self.slot_bytes()).map(Slot::Ordinary)
             }
-            Some(pinned) => pinned.map(Slot::Pinned).inspect(|_| self.pinned += 1),
+            Some(pinned) => pinned.map(Slot::Pinned).inspect(|_| {
+                self.usage.pinned_slots.fetch_add(1, Ordering::Relaxed);
+            }),
         }
     }
 
@@ -85,7 +93,8 @@ impl Slots {
     }
 
     pub(super) fn take_idle(&mut self) -> Vec<Slot> {
-        self.pinned -= self.idle.iter().filter(|slot| matches!(slot, Slot::Pinned(_))).count();
+        let pinned = self.idle.iter().filter(|slot| matches!(slot, Slot::Pinned(_))).count();
+        self.usage.pinned_slots.fetch_sub(pinned, Ordering::Relaxed);
         std::mem::take(&mut self.idle)
     }
 }

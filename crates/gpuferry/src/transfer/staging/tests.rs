@@ -8,7 +8,10 @@ use crate::{Device, DeviceInfo, Error, Pipeline, Route};
 const MIB: usize = 1 << 20;
 
 fn device(info: DeviceInfo, pin_limit: usize, workers: usize) -> Device {
-    Device::builder().workers(workers).assemble(Arc::new(Cpu::new(info, pin_limit))).unwrap()
+    Device::builder()
+        .workers(workers)
+        .assemble(Arc::new(Cpu::new(info, pin_limit, Default::default())))
+        .unwrap()
 }
 
 fn random(len: usize) -> Vec<u8> {

@@ -1,0 +1,55 @@
+//! Dropping a buffer while a long kernel runs on another stream.
+
+use std::any::Any;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::Bench;
+use super::spin::Spin;
+use crate::bench::MIB;
+use crate::bench::bare::{BareMemory, BarePinned};
+use crate::measure::{Sample, contest, milliseconds, timed};
+use crate::report::Bound;
+
+const KERNEL_TIME: Duration = Duration::from_millis(200);
+
+type Maker<'a> = &'a dyn Fn() -> Result<Box<dyn Any>>;
+
+pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
+    let device = bench.device;
+    let bytes = if bench.on_gpu() { 256 * MIB } else { 16 * MIB };
+    let ordinal = device.info().ordinal.unwrap_or_default();
+    // It makes the context current for the baselines.
+    let _context = bench.on_gpu().then(|| BareMemory::new(ordinal, 1)).transpose()?;
+    let makers: [(&str, Maker<'_>); 5] = [
+        ("device", &|| Ok(Box::new(device.zeros::<u8>(bytes)?))),
+        ("pinned", &|| Ok(Box::new(device.pinned_zeros::<u8>(bytes)?))),
+        ("registered", &|| Ok(Box::new(device.register(vec![1u8; 16 * MIB])?))),
+        ("cuMemFree", &|| Ok(Box::new(BareMemory::new(ordinal, bytes)?))),
+        ("cuMemFreeHost", &|| Ok(Box::new(BarePinned::new(bytes)?))),
+    ];
+    let (ours, all) = (3, if bench.on_gpu() { makers.len() } else { 3 });
+    let (busy, mut kernel) = (device.stream()?, Spin::new(device, 1, KERNEL_TIME)?);
+
+    let timings = contest(&makers[..all], bench.rounds(1, 5), |(_, make)| {
+        let buffer = make()?;
+        device.synchronize()?;
+        kernel.launch(&busy)?;
+        let ((), time) = timed(|| {
+            drop(buffer);
+            anyhow::Ok(())
+        })?;
+        Ok(Sample { time, right: kernel.has_run(&busy)? })
+    })?;
+    for ((name, _), timing) in makers[..ours].iter().zip(&timings) {
+        bench.aim(
+            format!("dropping a {name} buffer, ms"),
+            milliseconds(timing.median),
+            Bound::AtMost(1.0),
+        );
+    }
+    let names = makers.iter().map(|(name, _)| name.to_string());
+    bench.tabulate("drop beside a 200 ms kernel", "drop", names.zip(timings));
+    Ok(device.trim()?)
+}

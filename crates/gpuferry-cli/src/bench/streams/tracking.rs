@@ -1,0 +1,49 @@
+//! A 4 KiB copy and its wait, with ordering tracked, against the bare driver.
+
+use anyhow::Result;
+
+use super::Bench;
+use crate::bench::course::{Contender, Course, Way};
+use crate::measure::{contest, ratio};
+use crate::report::Bound;
+
+const BYTES: usize = 4 << 10;
+/// Ours, and then the baselines, which need a GPU.
+const CONTENDERS: [(Contender, &str); 5] = [
+    (Contender::Ordinary, "ordinary"),
+    (Contender::Pinned, "pinned"),
+    (Contender::Scoped, "scoped"),
+    (Contender::Plain, "driver"),
+    (Contender::Link, "link"),
+];
+/// Positions in `CONTENDERS`.
+const RIVALS: [(usize, usize); 3] = [(0, 3), (1, 4), (2, 4)];
+
+pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
+    let contenders = &CONTENDERS[..if bench.on_gpu() { CONTENDERS.len() } else { RIVALS.len() }];
+    let (mut course, mut rows) = (Course::new(bench.device, BYTES)?, Vec::new());
+    for way in [Way::Up, Way::Down] {
+        course.prepare(way)?;
+        let timings = contest(contenders, bench.rounds(101, 1001), |(contender, _)| {
+            course.run(contender, way, BYTES)
+        })?;
+        for (ours, theirs) in RIVALS.into_iter().filter(|&(_, theirs)| theirs < timings.len()) {
+            let name = format!(
+                "{}/4KiB: {} / {}, time",
+                way.name(),
+                CONTENDERS[ours].1,
+                CONTENDERS[theirs].1
+            );
+            bench.aim(
+                name,
+                ratio(timings[ours].median, timings[theirs].median),
+                Bound::AtMost(1.15),
+            );
+        }
+        rows.extend(
+            contenders.iter().map(|(_, name)| format!("{}/{name}", way.name())).zip(timings),
+        );
+    }
+    bench.tabulate("4 KiB copy and wait", "4KiB", rows);
+    Ok(())
+}

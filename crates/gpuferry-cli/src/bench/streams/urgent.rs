@@ -1,0 +1,221 @@
+//! A small copy while a bulk copy moves the same way on another stream.
+
+use std::sync::Barrier;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use gpuferry::{Device, DeviceBuffer, PinnedBuffer, Priority, Stream};
+
+use super::Bench;
+use crate::bench::course::Way;
+use crate::bench::{GIB, MIB};
+use crate::measure::{
+    Sample, contest, filled, gigabytes_per_second, median, milliseconds, ratio, same_bytes,
+};
+use crate::report::{Bound, Measurement};
+
+/// How far a copy's source can move, so that stale bytes can't pass for fresh ones.
+const SLACK: usize = MIB;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Memory {
+    Pinned,
+    Ordinary,
+}
+
+/// What happens beside the bulk copy: a small copy at some priority, or nothing.
+type Rival = Option<(Priority, Memory)>;
+
+const RIVALS: [Rival; 4] = [
+    None,
+    Some((Priority::Normal, Memory::Pinned)),
+    Some((Priority::High, Memory::Pinned)),
+    Some((Priority::High, Memory::Ordinary)),
+];
+
+/// The memory for the copies of one size.
+struct Cargo {
+    bytes: usize,
+    data: Vec<u8>,
+    /// Both hold `data` for uploads.
+    ordinary: Vec<u8>,
+    pinned: PinnedBuffer<u8>,
+    /// It holds `data` for downloads.
+    on_device: DeviceBuffer<u8>,
+    echo: PinnedBuffer<u8>,
+    offset: usize,
+}
+
+pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
+    let device = bench.device;
+    let bytes = match (bench.on_gpu(), bench.quick) {
+        (true, false) => GIB,
+        (true, true) => 256 * MIB,
+        (false, _) => 32 * MIB,
+    };
+    let mut bulk = Cargo::new(device, bytes)
+        .context("can't set the benchmark up (--quick needs less memory)")?;
+    let (mut small, stream) = (Cargo::new(device, MIB)?, device.stream()?);
+    let (mut latencies, mut rates) = (Vec::new(), Vec::new());
+    for way in [Way::Up, Way::Down] {
+        bulk.prepare(&stream, way)?;
+        small.prepare(&stream, way)?;
+        for memory in [Memory::Pinned, Memory::Ordinary] {
+            let mut bulk_times = RIVALS.map(|_| Vec::new());
+            let timings = contest(&[0, 1, 2, 3], bench.rounds(3, 15), |index| {
+                // The small copy starts at a random moment in the first half of the bulk one.
+                let span = bulk_times[0].last().copied().unwrap_or(Duration::ZERO);
+                let delay =
+                    span.mul_f64(0.1 + 0.4 * fastrand::Rng::with_seed(bulk.offset as u64).f64());
+                let (bulk_time, sample) =
+                    compete(&stream, way, (&mut bulk, memory), &mut small, RIVALS[index], delay)?;
+                bulk_times[index].push(bulk_time);
+                Ok(sample)
+            })?;
+
+            let (label, alone) = (
+                format!("{}/{}", way.name(), memory.name()),
+                median(bulk_times[0][1..].iter().copied()),
+            );
+            for ((rival, timing), times) in RIVALS.into_iter().zip(timings).zip(&bulk_times) {
+                let (name, time) =
+                    (format!("{label}/{}", rival_name(rival)), median(times[1..].iter().copied()));
+                let rate = gigabytes_per_second(bytes, time);
+                let result =
+                    Measurement::new(format!("streams/bulk/{name}"), rate, "GB/s", timing.check);
+                bench.report.results.push(result.with("bytes", bytes));
+                rates.push(vec![
+                    name.clone(),
+                    format!("{rate:.2}"),
+                    format!("{:.3}", ratio(alone, time)),
+                    timing.check.to_string(),
+                ]);
+                if matches!(rival, Some((Priority::High, _))) {
+                    let most = if memory == Memory::Pinned { 0.5 } else { 1.0 };
+                    bench.aim(
+                        format!("{name}: urgent copy, ms"),
+                        milliseconds(timing.median),
+                        Bound::AtMost(most),
+                    );
+                    bench.aim(
+                        format!("{name}: bulk / alone, rate"),
+                        ratio(alone, time),
+                        Bound::AtLeast(0.9),
+                    );
+                }
+                latencies.extend(rival.map(|_| (name, timing)));
+            }
+        }
+    }
+    bench.tabulate(
+        &format!("1 MiB behind {} MiB (way/bulk/small)", bytes / MIB),
+        "urgent",
+        latencies,
+    );
+    bench.report.table(&["the bulk copy meanwhile", "GB/s", "of its rate alone", "bytes"], rates);
+    Ok(())
+}
+
+/// Returns the bulk copy's time, and the small one's with the check of both.
+fn compete(
+    stream: &Stream,
+    way: Way,
+    (bulk, bulk_memory): (&mut Cargo, Memory),
+    small: &mut Cargo,
+    rival: Rival,
+    delay: Duration,
+) -> Result<(Duration, Sample)> {
+    // It exists for this run only, so the baseline's bulk copy is not sliced.
+    let build = |(priority, memory)| {
+        stream.device().stream_builder().priority(priority).build().map(|made| (made, memory))
+    };
+    let (rival, ready) = (rival.map(build).transpose()?, Barrier::new(2));
+    let (bulk_time, small_time) = std::thread::scope(|scope| {
+        let beside = std::thread::Builder::new().spawn_scoped(scope, || {
+            ready.wait();
+            std::thread::sleep(delay);
+            rival
+                .as_ref()
+                .map_or(Ok(Duration::ZERO), |(stream, memory)| small.copy(stream, way, *memory))
+        })?;
+        ready.wait();
+        let bulk_time = bulk.copy(stream, way, bulk_memory)?;
+        anyhow::Ok((
+            bulk_time,
+            beside.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
+        ))
+    })?;
+    let small_is_right =
+        rival.map_or(Ok(true), |(_, memory)| small.is_right(stream, way, memory))?;
+    Ok((
+        bulk_time,
+        Sample {
+            time: small_time,
+            right: small_is_right & bulk.is_right(stream, way, bulk_memory)?,
+        },
+    ))
+}
+
+impl Cargo {
+    fn new(device: &Device, bytes: usize) -> Result<Self> {
+        let mut data = filled(bytes + SLACK, 0)?;
+        fastrand::Rng::with_seed(bytes as u64).fill(&mut data);
+        Ok(Self {
+            bytes,
+            ordinary: filled(data.len(), 0)?,
+            pinned: device.pinned_zeros(data.len())?,
+            on_device: device.zeros(data.len())?,
+            echo: device.pinned_zeros(bytes)?,
+            offset: 0,
+            data,
+        })
+    }
+
+    fn prepare(&mut self, stream: &Stream, way: Way) -> Result<()> {
+        self.ordinary.copy_from_slice(&self.data);
+        self.pinned.copy_from_slice(&self.data);
+        if way == Way::Down {
+            stream.copy(&self.data, &mut self.on_device)?;
+        }
+        Ok(stream.device().synchronize()?)
+    }
+
+    /// Copies another part of the data to the front of the other side, and gives the time.
+    fn copy(&mut self, stream: &Stream, way: Way, memory: Memory) -> Result<Duration> {
+        self.offset = (self.offset + 256) % SLACK;
+        let part = self.offset..self.offset + self.bytes;
+        let host =
+            if memory == Memory::Pinned { &mut self.pinned[..] } else { &mut self.ordinary[..] };
+        let start = Instant::now();
+        match way {
+            Way::Up => stream.copy(&host[part], self.on_device.slice_mut(..self.bytes)?),
+            _ => stream.copy(self.on_device.slice(part)?, &mut host[..self.bytes]),
+        }?;
+        Ok(start.elapsed())
+    }
+
+    fn is_right(&mut self, stream: &Stream, way: Way, memory: Memory) -> Result<bool> {
+        let arrived = match (way, memory) {
+            (Way::Up, _) => stream
+                .copy(self.on_device.slice(..self.bytes)?, &mut self.echo)
+                .map(|_| &self.echo[..])?,
+            (_, Memory::Pinned) => &self.pinned[..self.bytes],
+            (_, Memory::Ordinary) => &self.ordinary[..self.bytes],
+        };
+        Ok(same_bytes(arrived, &self.data[self.offset..][..self.bytes]))
+    }
+}
+
+impl Memory {
+    fn name(self) -> &'static str {
+        if self == Self::Pinned { "pinned" } else { "ordinary" }
+    }
+}
+
+fn rival_name(rival: Rival) -> String {
+    match rival {
+        None => "alone".into(),
+        Some((Priority::High, memory)) => format!("high-{}", memory.name()),
+        Some((_, memory)) => format!("normal-{}", memory.name()),
+    }
+}

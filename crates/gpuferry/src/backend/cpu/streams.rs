@@ -1,0 +1,214 @@
+//! The CPU device's streams, and CUDA's rules for what each operation comes after.
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::panic::Location;
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, OnceLock, Weak};
+
+use super::Checks;
+use super::clock::{Clock, HOST, Step};
+use super::history::Actor;
+use super::monitor::Monitor;
+use super::shuffle::Shuffler;
+use super::thread::{self, Mark, Task, Work};
+use crate::backend::origin::Origin;
+use crate::backend::{LEGACY_NAME, PER_THREAD_NAME, StreamHandle, StreamTraits};
+use crate::error::{Error, Result};
+
+const LEGACY: usize = StreamHandle::LEGACY.0;
+
+thread_local! {
+    /// Identifies a thread, and shows when it has ended.
+    static THIS_THREAD: Arc<()> = Arc::default();
+}
+
+pub(super) struct Streams {
+    monitor: Arc<Monitor>,
+    shuffler: Option<Arc<Shuffler>>,
+    /// What the host has waited for, if races are checked. All its threads count as one, since how
+    /// they tell each other can't be seen from here.
+    host: Option<Clock>,
+    calls: u64,
+    last_id: usize,
+    /// Destroyed streams stay until nothing more can be learned from them.
+    streams: BTreeMap<usize, Stream>,
+    per_thread: Vec<(Weak<()>, usize)>,
+}
+
+struct Stream {
+    name: Arc<str>,
+    traits: StreamTraits,
+    /// `None` once destroyed.
+    tasks: Option<Sender<Task>>,
+    last: Option<Arc<Mark>>,
+}
+
+impl Streams {
+    pub(super) fn new(monitor: Arc<Monitor>, checks: Checks) -> Self {
+        Self {
+            monitor,
+            shuffler: checks.shuffle.map(Shuffler::new),
+            host: checks.races.then(Clock::default),
+            calls: 0,
+            last_id: StreamHandle::PER_THREAD.0,
+            streams: BTreeMap::new(),
+            per_thread: Vec::new(),
+        }
+    }
+
+    pub(super) fn create(&mut self, name: &str, traits: StreamTraits) -> Result<usize> {
+        self.last_id += 1;
+        self.start(self.last_id, name, traits)
+    }
+
+    fn start(&mut self, id: usize, name: &str, traits: StreamTraits) -> Result<usize> {
+        let tasks = Some(thread::start(self.monitor.clone())?);
+        self.streams.insert(id, Stream { name: name.into(), traits, tasks, last: None });
+        Ok(id)
+    }
+
+    pub(super) fn destroy(&mut self, id: usize) {
+        self.streams.entry(id).and_modify(|stream| stream.tasks = None);
+        let mut streams = std::mem::take(&mut self.streams);
+        streams.retain(|_, stream| {
+            stream.tasks.is_some()
+                || stream.last.as_ref().is_some_and(|last| !self.is_settled(last))
+        });
+        self.streams = streams;
+    }
+
+    /// The id behind a handle. The default streams start on first use.
+    pub(super) fn resolve(&mut self, handle: StreamHandle) -> Result<usize> {
+        let blocking = StreamTraits { blocking: true, priority: 0 };
+        if self.streams.get(&handle.0).is_some_and(|stream| stream.tasks.is_some()) {
+            return Ok(handle.0);
+        }
+        match handle {
+            StreamHandle::LEGACY => self.start(LEGACY, LEGACY_NAME, blocking),
+            StreamHandle::PER_THREAD => {
+                let this =
+                    THIS_THREAD.try_with(Arc::downgrade).map_err(|_| Error::WrongThread {})?;
+                if let Some(&(_, id)) =
+                    self.per_thread.iter().find(|(owner, _)| owner.ptr_eq(&this))
+                {
+                    return Ok(id);
+                }
+                let ended = self.per_thread.extract_if(.., |(owner, _)| owner.strong_count() == 0);
+                for (_, id) in ended.collect::<Vec<_>>() {
+                    self.destroy(id);
+                }
+                self.create(PER_THREAD_NAME, blocking)
+                    .inspect(|&id| self.per_thread.push((this, id)))
+            }
+            StreamHandle(other) => Err(Error::invalid(
+                "stream",
+                format!(
+                    "{other:#x} is no live stream of this CPU device; pass what Stream::as_raw gave, and keep that stream"
+                ),
+            )),
+        }
+    }
+
+    pub(super) fn traits(&self, id: usize) -> StreamTraits {
+        self.streams[&id].traits
+    }
+
+    /// The ends of the streams that `chosen` picks by id and traits.
+    pub(super) fn ends(&self, chosen: impl Fn(usize, StreamTraits) -> bool) -> Vec<Arc<Mark>> {
+        let streams = self.streams.iter().filter(|&(&id, stream)| chosen(id, stream.traits));
+        streams.filter_map(|(_, stream)| stream.last.clone()).collect()
+    }
+
+    /// What a wait for a stream waits for.
+    pub(super) fn ends_of(&self, id: usize) -> Vec<Arc<Mark>> {
+        self.ends(|other, traits| other == id || (id == LEGACY && traits.blocking))
+    }
+
+    /// Queues work, or a bare mark, after `awaited` and whatever CUDA puts before it.
+    pub(super) fn push(
+        &mut self,
+        id: usize,
+        awaited: Option<Arc<Mark>>,
+        work: Option<(&dyn Fn() -> String, Work)>,
+    ) -> Arc<Mark> {
+        let Stream { traits, last, .. } = &self.streams[&id];
+        let step =
+            Step { stream: id, number: last.as_ref().map_or(0, |last| last.step.number) + 1 };
+        let mut after = self.ends_of(id);
+        after.extend(
+            self.ends(|other, _| other == LEGACY && traits.blocking).into_iter().chain(awaited),
+        );
+
+        let mut clock = Clock::default();
+        if let Some(host) = &self.host {
+            after.iter().map(|mark| &mark.clock).chain([host]).for_each(|known| clock.join(known));
+            clock.include(step);
+        }
+        let (describe, work) = work.unzip();
+        let actor = describe.filter(|_| self.host.is_some()).map(|describe| {
+            let Origin { site, stream } = Origin::current();
+            let stream = Some(self.name_of(stream, id));
+            self.calls += 1;
+            Arc::new(Actor { sequence: self.calls, step, operation: describe(), stream, site })
+        });
+        let steps = || after.iter().map(|mark| mark.step).collect();
+        let turn = self.shuffler.as_ref().map(|shuffler| shuffler.hold(step, steps()));
+        let mark = Arc::new(Mark { step, clock, passed: OnceLock::new() });
+
+        let stream = self.streams.get_mut(&id).expect("the id was resolved");
+        stream.last = Some(mark.clone());
+        let task = Task { after, turn, work, actor, mark: mark.clone() };
+        let sent = stream.tasks.as_ref().and_then(|tasks| tasks.send(task).ok());
+        sent.expect("a live stream has a thread");
+        mark
+    }
+
+    /// The name of the stream that the user gave, or else of the one that does the work.
+    fn name_of(&self, given: Option<StreamHandle>, id: usize) -> Arc<str> {
+        match given {
+            Some(StreamHandle::LEGACY) => LEGACY_NAME.into(),
+            Some(StreamHandle::PER_THREAD) => PER_THREAD_NAME.into(),
+            _ => given
+                .and_then(|given| self.streams.get(&given.0))
+                .unwrap_or(&self.streams[&id])
+                .name
+                .clone(),
+        }
+    }
+
+    /// An access by the host, now, and what it comes after. `None` unless races are checked.
+    pub(super) fn act_as_host(
+        &mut self,
+        operation: &str,
+        site: &'static Location<'static>,
+    ) -> Option<(Arc<Actor>, Clock)> {
+        let host = self.host.as_mut()?;
+        self.calls += 1;
+        let step = Step { stream: HOST, number: self.calls };
+        host.include(step);
+        let actor =
+            Actor { sequence: self.calls, step, operation: operation.into(), stream: None, site };
+        Some((Arc::new(actor), host.clone()))
+    }
+
+    /// Says that the host waits for these marks, or asks about them.
+    pub(super) fn demand(&self, marks: &[Arc<Mark>]) {
+        if let Some(shuffler) = &self.shuffler {
+            marks.iter().for_each(|mark| shuffler.let_go_through(mark.step));
+        }
+    }
+
+    /// Says that the host has seen these marks passed.
+    pub(super) fn learn(&mut self, marks: &[Arc<Mark>]) {
+        if let Some(host) = &mut self.host {
+            marks.iter().for_each(|mark| host.join(&mark.clock));
+        }
+    }
+
+    /// Whether a mark is passed, as far as may be known without waiting. If timing could teach the
+    /// host anything, it would hide races.
+    pub(super) fn is_settled(&self, mark: &Mark) -> bool {
+        self.host.as_ref().map_or(mark.passed.get().is_some(), |host| host.covers(mark.step))
+    }
+}

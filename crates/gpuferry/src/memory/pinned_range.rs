@@ -1,0 +1,56 @@
+//! Host memory that is registered with the driver.
+
+use crate::backend::{Access, SharedBackend, callback};
+use crate::error::Result;
+use crate::host::pages::Pages;
+
+/// Dropping it unregisters the range, which may wait for the whole device, and then drops its owner.
+pub(crate) struct PinnedRange {
+    address: usize,
+    len: usize,
+    backend: SharedBackend,
+    owner: Option<Box<dyn Send + Sync>>,
+}
+
+impl PinnedRange {
+    /// New zeroed pages. The driver would fault them in one at a time, so `threads` touch them first.
+    pub(crate) fn allocate(backend: &SharedBackend, bytes: usize, threads: usize) -> Result<Self> {
+        let mut pages = Pages::new(bytes)?;
+        pages.touch(threads);
+        let address = pages.as_ptr().expose_provenance();
+        // SAFETY: the pages are writable, and stay mapped until they are dropped.
+        unsafe { Self::register(backend, address, bytes, Access::Write, pages) }
+    }
+
+    /// # Safety
+    /// The range allows `access`, and stays mapped until `owner` is dropped.
+    pub(super) unsafe fn register(
+        backend: &SharedBackend,
+        address: usize,
+        len: usize,
+        access: Access,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise, and `drop` unregisters before it drops the owner.
+        unsafe { backend.register(address, len, access) }?;
+        Ok(Self { address, len, backend: backend.clone(), owner: Some(Box::new(owner)) })
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for PinnedRange {
+    fn drop(&mut self) {
+        let (backend, address, owner) = (self.backend.clone(), self.address, self.owner.take());
+        callback::release(move || {
+            backend.unregister(address);
+            drop(owner);
+        });
+    }
+}

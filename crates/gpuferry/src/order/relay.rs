@@ -1,0 +1,114 @@
+//! Leaves gaps in bulk copies, through which urgent ones can pass.
+//!
+//! A copy engine serves one stream for as long as that has a copy ready, whatever the priorities.
+//! So the slices of a bulk copy take turns on its own stream and on a companion, each after an
+//! event of the one before. All are queued at once, and the last turn is its own stream's, so later
+//! work there still comes after the whole copy.
+
+use std::ops::Range;
+
+use crate::backend::{EventHandle, SharedBackend, StreamHandle, StreamTraits, callback};
+use crate::error::Result;
+
+/// An urgent copy waits for at most this much: 0.15 ms of PCIe 5.0. Each gap costs about 6 µs.
+const STRETCH: usize = 8 << 20;
+/// The driver queues only so much before it makes the caller wait, so huge copies get longer slices.
+const MOST_SLICES: usize = 256;
+
+pub(super) struct Relay {
+    backend: SharedBackend,
+    companion: StreamHandle,
+    baton: EventHandle,
+    /// Small copies in a row leave no gap either, so this counts across them.
+    since_gap: usize,
+}
+
+impl Relay {
+    pub(super) fn new(backend: &SharedBackend) -> Result<Self> {
+        let baton = backend.create_event(false)?;
+        let companion = backend.create_stream("companion", StreamTraits::default());
+        let companion = companion.inspect_err(|_| backend.destroy_event(baton))?;
+        Ok(Self { backend: backend.clone(), companion, baton, since_gap: 0 })
+    }
+
+    /// Has `queue` queue each slice of `bytes`. After an error the companion is idle.
+    pub(super) fn carry(
+        &mut self,
+        own: StreamHandle,
+        bytes: usize,
+        queue: impl FnMut(Range<usize>, StreamHandle) -> Result<()>,
+    ) -> Result<()> {
+        self.alternate(own, bytes, queue)
+            .inspect_err(|_| drop(super::insist(self.backend.synchronize_stream(self.companion))))
+    }
+
+    fn alternate(
+        &mut self,
+        own: StreamHandle,
+        bytes: usize,
+        mut queue: impl FnMut(Range<usize>, StreamHandle) -> Result<()>,
+    ) -> Result<()> {
+        let slice = bytes.div_ceil(MOST_SLICES).next_multiple_of(STRETCH);
+        let (mut current, mut next) = (own, self.companion);
+        for start in (0..bytes).step_by(slice) {
+            let range = start..bytes.min(start + slice);
+            if self.since_gap > 0 && self.since_gap + range.len() > STRETCH {
+                self.hand_over(current, next)?;
+                (current, next) = (next, current);
+            }
+            self.since_gap += range.len();
+            queue(range, current)?;
+        }
+        if current == own { Ok(()) } else { self.hand_over(current, own) }
+    }
+
+    fn hand_over(&mut self, from: StreamHandle, to: StreamHandle) -> Result<()> {
+        self.since_gap = 0;
+        self.backend.record_event(self.baton, from)?;
+        self.backend.wait_event(to, self.baton)
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        let (backend, companion, baton) = (self.backend.clone(), self.companion, self.baton);
+        callback::release(move || {
+            backend.destroy_stream(companion);
+            backend.destroy_event(baton);
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::cpu;
+
+    /// The length of each slice, and whether it went to the copy's own stream.
+    fn slices(copies: &[usize]) -> Vec<(usize, bool)> {
+        let mut relay = Relay::new(&cpu::open(Default::default())).unwrap();
+        let (own, mut slices) = (StreamHandle::LEGACY, Vec::new());
+        for &bytes in copies {
+            let note = |range: Range<usize>, stream| {
+                slices.push((range.len(), stream == own));
+                Ok(())
+            };
+            relay.carry(own, bytes, note).unwrap();
+        }
+        slices
+    }
+
+    #[test]
+    fn no_stream_carries_more_than_a_stretch_in_a_row() {
+        assert_eq!(slices(&[2 * STRETCH + 1]), [(STRETCH, true), (STRETCH, false), (1, true)]);
+        let turns = slices(&[STRETCH / 2; 6]).into_iter().map(|(_, own)| own);
+        assert!(turns.eq([true, true, false, true, true, false]));
+    }
+
+    #[test]
+    fn a_huge_copy_has_few_slices() {
+        let slices = slices(&[(80 << 30) + 1]);
+        assert!((MOST_SLICES / 2..=MOST_SLICES).contains(&slices.len()));
+        assert_eq!(slices.iter().map(|(bytes, _)| bytes).sum::<usize>(), (80 << 30) + 1);
+    }
+}

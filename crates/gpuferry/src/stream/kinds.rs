@@ -1,0 +1,94 @@
+//! The streams that gpuferry doesn't make: the default ones, and other libraries'.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::Stream;
+use crate::backend::{LEGACY_NAME, PER_THREAD_NAME, StreamHandle, StreamTraits, callback};
+use crate::device::Device;
+use crate::error::Result;
+use crate::order::{Queue, Urgency};
+
+/// How CUDA orders a stream against others by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum StreamKind {
+    /// It waits for no other stream unless it is told to.
+    NonBlocking,
+    /// Its work waits for the legacy stream's earlier work, and the reverse.
+    Blocking,
+    /// The legacy default stream, which all threads share. It takes turns with every stream that
+    /// is not `NonBlocking`.
+    Legacy,
+    /// One thread's default stream. It orders as a `Blocking` one does.
+    PerThread,
+}
+
+/// The calling thread's default stream, which derefs to a [`Stream`].
+///
+/// Its handle means another stream on each thread, so it is not `Send`. If a `&Stream` from it
+/// reaches another thread, calls there return [`Error::WrongThread`](crate::Error::WrongThread).
+#[derive(Debug)]
+pub struct PerThreadStream {
+    stream: Stream,
+    this_thread: PhantomData<*const ()>,
+}
+
+impl Deref for PerThreadStream {
+    type Target = Stream;
+
+    fn deref(&self) -> &Stream {
+        &self.stream
+    }
+}
+
+const DEFAULT_TRAITS: StreamTraits = StreamTraits { blocking: true, priority: 0 };
+
+impl Device {
+    /// CUDA's legacy default stream, which PyTorch, CuPy and cudarc use unless told otherwise.
+    pub fn legacy_stream(&self) -> Stream {
+        self.borrow(StreamHandle::LEGACY, DEFAULT_TRAITS)
+    }
+
+    /// The calling thread's default stream.
+    pub fn per_thread_stream(&self) -> PerThreadStream {
+        PerThreadStream {
+            stream: self.borrow(StreamHandle::PER_THREAD, DEFAULT_TRAITS),
+            this_thread: PhantomData,
+        }
+    }
+
+    /// Borrows another library's `CUstream` or `cudaStream_t`, with its kind and its priority.
+    /// Null and 1 are the legacy default stream, and 2 is this thread's.
+    ///
+    /// On the CPU device, the handle comes from [`Stream::as_raw`].
+    ///
+    /// # Safety
+    /// The handle is live until the result is dropped, and no graph is being captured on it while
+    /// the result is used.
+    pub unsafe fn foreign_stream(&self, raw: *mut c_void) -> Result<Stream> {
+        callback::forbid()?;
+        let handle = StreamHandle(raw.expose_provenance().max(StreamHandle::LEGACY.0));
+        let traits = match handle {
+            StreamHandle::LEGACY | StreamHandle::PER_THREAD => DEFAULT_TRAITS,
+            // SAFETY: the caller's promise.
+            _ => unsafe { self.shared.backend.inspect_stream(handle) }?,
+        };
+        Ok(self.borrow(handle, traits))
+    }
+
+    fn borrow(&self, handle: StreamHandle, traits: StreamTraits) -> Stream {
+        let foreign = || format!("foreign stream {:#x}", handle.0);
+        let (kind, name) = match handle {
+            StreamHandle::LEGACY => (StreamKind::Legacy, LEGACY_NAME.into()),
+            StreamHandle::PER_THREAD => (StreamKind::PerThread, PER_THREAD_NAME.into()),
+            _ if traits.blocking => (StreamKind::Blocking, foreign()),
+            _ => (StreamKind::NonBlocking, foreign()),
+        };
+        let urgency = if traits.priority < 0 { Urgency::Urgent } else { Urgency::Bulk };
+        let queue = Queue::borrowed(&self.shared.backend, handle, traits, urgency);
+        Stream { kind, priority: traits.priority, ..Stream::internal(self, Arc::new(queue), &name) }
+    }
+}

@@ -1,0 +1,124 @@
+//! Asynchronous copies of memory that is handed over.
+
+use std::fmt;
+
+use bytemuck::Pod;
+
+use super::Stream;
+use crate::backend::callback;
+use crate::error::{HandoverError, Result};
+use crate::memory::{DeviceView, DeviceViewMut, Parked};
+use crate::order::Fence;
+use crate::transfer::{CopyReport, Destination, Source};
+
+/// A copy that holds its host buffer, and gives it back at its end. Any thread may poll or wait.
+///
+/// Dropping this doesn't wait: the copy goes on, and a later call drops the buffer once it has ended.
+#[must_use = "`wait` gives the buffer back"]
+pub struct PendingCopy<B> {
+    buffer: Parked<B>,
+    /// `None` if the copy ended within the call.
+    fence: Option<Fence>,
+    report: CopyReport,
+}
+
+impl Stream {
+    /// Takes a host buffer and queues its upload. The lengths must be equal.
+    ///
+    /// With pinned memory it returns at once, even on a busy stream. With ordinary memory it blocks
+    /// as [`copy`](Self::copy) does, and the result is complete.
+    ///
+    /// ```
+    /// # let gpu = gpuferry::Device::auto()?;
+    /// let stream = gpu.stream()?;
+    /// let mut on_gpu = gpu.zeros(3)?;
+    /// let upload = stream.start_upload(gpu.pinned_from(&[1, 2, 3])?, &mut on_gpu)?;
+    /// let download = stream.start_download(&on_gpu, gpu.pinned_zeros(3)?)?;
+    /// let result = std::thread::spawn(move || download.wait()).join().unwrap()?;
+    /// assert_eq!(*result, *upload.wait()?);
+    /// # Ok::<(), gpuferry::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn start_upload<'a, T: Pod, B: AsRef<[T]> + Send + 'static>(
+        &self,
+        source: B,
+        destination: impl Into<DeviceViewMut<'a, T>>,
+    ) -> Result<PendingCopy<B>, HandoverError<B>> {
+        let (mut destination, _serving) = (destination.into(), self.serve());
+        self.hand_over(source, |source| {
+            let source = source.as_ref();
+            let transfer = self.plan(source.endpoint(), Destination::endpoint(&mut destination))?;
+            // SAFETY: `hand_over` keeps the borrow of the buffer up until the fence has ended.
+            unsafe { transfer.start(&self.queue) }
+        })
+    }
+
+    /// Takes a host buffer and queues a download into it. See [`start_upload`](Self::start_upload).
+    #[track_caller]
+    pub fn start_download<'a, T: Pod, B: AsMut<[T]> + Send + 'static>(
+        &self,
+        source: impl Into<DeviceView<'a, T>>,
+        destination: B,
+    ) -> Result<PendingCopy<B>, HandoverError<B>> {
+        let (source, _serving) = (source.into(), self.serve());
+        self.hand_over(destination, |destination| {
+            let mut destination = destination.as_mut();
+            let transfer = self.plan(source.endpoint(), Destination::endpoint(&mut destination))?;
+            // SAFETY: as in `start_upload`.
+            unsafe { transfer.start(&self.queue) }
+        })
+    }
+
+    /// Nothing touches, moves or drops the buffer from `start`'s return until its fence has ended.
+    fn hand_over<B: Send + 'static>(
+        &self,
+        buffer: B,
+        start: impl FnOnce(&mut B) -> Result<(CopyReport, Option<Fence>)>,
+    ) -> Result<PendingCopy<B>, HandoverError<B>> {
+        let (pool, buffer) = (&self.device.shared.memory, Parked::new(buffer));
+        pool.tidy();
+        match buffer.with(start) {
+            Ok((report, fence)) => {
+                if let Some(fence) = &fence {
+                    pool.keep(fence.clone(), buffer.clone());
+                }
+                Ok(PendingCopy { buffer, fence, report })
+            }
+            Err(error) => Err(HandoverError { error, buffer: Some(buffer.take()) }),
+        }
+    }
+}
+
+impl<B> PendingCopy<B> {
+    /// Whether the copy has ended. It doesn't wait.
+    pub fn is_complete(&self) -> Result<bool> {
+        callback::forbid()?;
+        self.fence.as_ref().map_or(Ok(true), Fence::query)
+    }
+
+    /// Waits for the copy, and for no later work, and gives the buffer back.
+    pub fn wait(self) -> Result<B, HandoverError<B>> {
+        match self
+            .fence
+            .as_ref()
+            .map_or(Ok(()), |fence| callback::forbid().and_then(|()| fence.wait()))
+        {
+            Ok(()) => Ok(self.buffer.take()),
+            Err(error) => Err(HandoverError {
+                buffer: error.is_device_lost().then(|| self.buffer.take()),
+                error,
+            }),
+        }
+    }
+
+    /// The route that the copy takes.
+    pub fn report(&self) -> CopyReport {
+        self.report
+    }
+}
+
+impl<B> fmt::Debug for PendingCopy<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("PendingCopy").field(&self.report).finish()
+    }
+}

@@ -1,0 +1,111 @@
+//! Raw handles and pointers, to and from other CUDA libraries.
+
+use std::cell::RefCell;
+use std::ffi::c_void;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use bytemuck::Pod;
+
+use super::Stream;
+use crate::backend::{Access, callback};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut, ranges};
+use crate::order::Use;
+
+/// Gives out the pointers of buffers for work on one stream. See [`Stream::with_raw`].
+pub struct RawAccess<'a> {
+    stream: &'a Stream,
+    uses: RefCell<Vec<Use<'a>>>,
+}
+
+impl Stream {
+    /// The `CUstream`, which is also a `cudaStream_t`. It is live until this stream is dropped.
+    ///
+    /// Work that is queued on it comes after what gpuferry has queued here, and before what it
+    /// queues later.
+    pub fn as_raw(&self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.queue.handle().0)
+    }
+
+    /// Lets another library work on gpuferry's buffers, ordered as gpuferry's own work is.
+    ///
+    /// `body` takes each buffer's pointer from its argument, and queues work on this stream. That
+    /// work comes after the pending work on those buffers. Later uses, and the buffers' release,
+    /// come after it, even if `body` fails.
+    ///
+    /// ```
+    /// # let gpu = gpuferry::Device::auto()?;
+    /// # let stream = gpu.stream()?;
+    /// # fn launch_elsewhere(_: *mut std::ffi::c_void, _: u64, _: u64) {}
+    /// let (x, mut y) = (gpu.zeros::<f32>(1000)?, gpu.zeros::<f32>(1000)?);
+    /// stream.with_raw(|raw| {
+    ///     launch_elsewhere(stream.as_raw(), raw.read(&x)?, raw.write(&mut y)?);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), gpuferry::Error>(())
+    /// ```
+    pub fn with_raw<'a, R>(&'a self, body: impl FnOnce(&RawAccess<'a>) -> Result<R>) -> Result<R> {
+        self.queue.enter()?;
+        let access = RawAccess { stream: self, uses: RefCell::default() };
+        let outcome = catch_unwind(AssertUnwindSafe(|| body(&access)));
+        let tracked = self.queue.track(&access.uses.borrow());
+        let value = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
+        tracked.map(|_| value)
+    }
+}
+
+impl<'a> RawAccess<'a> {
+    /// The device pointer of memory that the work only reads.
+    pub fn read<T: Pod>(&self, memory: impl Into<DeviceView<'a, T>>) -> Result<u64> {
+        self.add(memory.into().0.region.used(Access::Read))
+    }
+
+    /// The device pointer of memory that the work writes, and may read.
+    pub fn write<T: Pod>(&self, memory: impl Into<DeviceViewMut<'a, T>>) -> Result<u64> {
+        self.add(memory.into().0.region.used(Access::Write))
+    }
+
+    fn add(&self, used: Use<'a>) -> Result<u64> {
+        self.stream.queue.wait_for_dependencies(&[used])?;
+        self.uses.borrow_mut().push(used);
+        Ok(used.region.address as u64)
+    }
+}
+
+impl fmt::Debug for RawAccess<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RawAccess").field(self.stream).finish()
+    }
+}
+
+impl Device {
+    /// Wraps `len` elements of another library's device memory, which gpuferry never frees.
+    ///
+    /// `owner` is dropped once the buffer has been dropped and gpuferry's work on it has ended.
+    /// Pass what keeps the memory alive, or `()` if you see to that yourself.
+    ///
+    /// # Safety
+    /// The range is initialised, or is written before it is read, and lies within one allocation
+    /// that lasts until `owner` is dropped or gpuferry's last work on it has ended. Any other work
+    /// on it is ordered against gpuferry's, as it is when both use one stream.
+    pub unsafe fn foreign_buffer<T: Pod>(
+        &self,
+        device_ptr: u64,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<DeviceBuffer<T>> {
+        callback::forbid()?;
+        let range = ranges::at_pointer::<T>(device_ptr, len)?;
+        let mut ends = [range.clone().next(), range.clone().next_back()].into_iter().flatten();
+        if let Some(stray) = ends.find(|&address| !self.shared.backend.may_hold(address)) {
+            let problem = format!(
+                "{stray:#x}, in {} bytes at {device_ptr:#x}, is not this device's memory; check the device, and that the length counts elements",
+                range.len()
+            );
+            return Err(Error::invalid("device pointer", problem));
+        }
+        Ok(DeviceBuffer::adopted(&self.shared.memory, range.start, len, owner))
+    }
+}

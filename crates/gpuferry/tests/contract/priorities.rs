@@ -1,0 +1,89 @@
+//! Priorities, and bulk copies that make way for urgent ones.
+
+use gpuferry::{Pipeline, Priority, Result, Stream};
+
+use crate::rig::{KIB, MIB, Rig, apply_affine, assert_error, assert_same, random, tripled};
+
+crate::cases![
+    priorities_follow_the_devices_range,
+    a_bulk_copy_is_queued_at_once_and_keeps_its_place,
+    urgent_and_bulk_copies_share_the_link,
+    a_pipeline_makes_way_too,
+];
+
+fn stream(rig: &Rig, priority: Priority) -> Result<Stream> {
+    rig.device.stream_builder().priority(priority).build()
+}
+
+fn priorities_follow_the_devices_range(rig: &Rig) -> Result<()> {
+    let range = rig.device.info().priority_range.clone();
+    let (high, low) = (stream(rig, Priority::High)?, stream(rig, Priority::Low)?);
+    assert_eq!(high.priority().zip(low.priority()).map(|(high, low)| high..=low), range);
+    assert!(high.is_urgent() && !low.is_urgent() && !stream(rig, Priority::Level(0))?.is_urgent());
+    let remedy = if range.is_some() { "most urgent" } else { "no priorities" };
+    assert_error!(stream(rig, Priority::Level(-99)), InvalidArgument, "-99", remedy);
+    for level in range.into_iter().flatten() {
+        let made = stream(rig, Priority::Level(level))?;
+        let borrowed = rig.borrow(&made)?;
+        assert_eq!((borrowed.priority(), borrowed.is_urgent()), (Some(level), level < 0));
+    }
+    Ok(())
+}
+
+fn a_bulk_copy_is_queued_at_once_and_keeps_its_place(rig: &Rig) -> Result<()> {
+    let _urgent = stream(rig, Priority::High)?;
+    // The last slice falls on the copy's own stream, and then on its companion.
+    for len in [4 * MIB + 1, 8 * MIB] {
+        let source = rig.device.pinned_from(&random::<u32>(len, 1))?;
+        let (mut result, mut buffer) = (rig.device.pinned_zeros(len)?, rig.device.zeros(len)?);
+        let (expected, x) = (tripled(&source), buffer.device_ptr());
+        rig.on_each_kind(|stream| {
+            let library = rig.borrow(stream)?;
+            stream.fill(&mut buffer, 0)?;
+            let gate = rig.gate(stream)?;
+            stream.scope(|s| {
+                s.copy(&source, &mut buffer)?;
+                // SAFETY: it is on the same stream as the work before and after it.
+                unsafe { rig.launch_raw_affine(&library, x, len) }?;
+                s.copy(&buffer, &mut result)?;
+                gate.open();
+                Ok(())
+            })?;
+            assert_same(&result, &expected);
+            result.fill(0);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+fn urgent_and_bulk_copies_share_the_link(rig: &Rig) -> Result<()> {
+    let round_trips = |stream: &Stream, sizes: &[usize]| {
+        sizes.iter().try_for_each(|&size| {
+            let values = random::<u8>(size, size as u64);
+            stream.download(&stream.upload(&values)?).map(|back| assert_same(&back, &values))
+        })
+    };
+    let urgent = stream(rig, Priority::High)?;
+    std::thread::scope(|scope| {
+        let bulk = scope.spawn(|| round_trips(&rig.stream, &[90 * MIB + 1, 33 * MIB]));
+        round_trips(&urgent, &[KIB, 300 * KIB, MIB, 5 * MIB + 1, 50 * MIB].repeat(2))?;
+        bulk.join().unwrap()
+    })?;
+    assert!(rig.device.memory_stats().staging_pinned <= 128 * MIB);
+    Ok(())
+}
+
+fn a_pipeline_makes_way_too(rig: &Rig) -> Result<()> {
+    let (_urgent, mut expected) = (stream(rig, Priority::High)?, random::<u32>(12 * MIB, 2));
+    let (mut ordinary, mut pinned) = (expected.clone(), rig.device.pinned_from(&expected)?);
+    apply_affine(&mut expected, 3, 0);
+    for (host, rows) in [(&mut ordinary[..], 3 * MIB), (&mut pinned, MIB + 1)] {
+        Pipeline::new(&rig.device)
+            .in_place(host)
+            .chunk_rows(rows)
+            .run(|chunk| rig.affine_chunk(chunk))?;
+        assert_same(host, &expected);
+    }
+    Ok(())
+}
