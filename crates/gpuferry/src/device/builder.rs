@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::{Device, DeviceSelector, Shared, checks};
 use crate::backend::cpu::Checks;
-use crate::backend::{SharedBackend, callback, cpu, cuda};
+use crate::backend::{SharedBackend, StreamTraits, callback, cpu, cuda};
 use crate::error::{Error, Result};
 use crate::host::limits;
 use crate::memory::{DevicePool, PinnedPool};
-use crate::order::{Queue, SpareQueues};
+use crate::order::{Queue, SpareQueues, Urgency};
 use crate::transfer::staging::Stager;
 
 /// Enough to fill a PCIe 5.0 link with the slowest server cores.
@@ -90,6 +90,8 @@ impl DeviceBuilder {
         let workers = worker_count(limits::cores(), self.workers);
         let pinned_budget = self.pinned_budget.unwrap_or_else(|| limits::memory() / 4);
         let stager = Stager::new(&backend, workers, pinned_budget)?;
+        let priority = backend.info().priority_range.as_ref().map_or(0, |range| *range.start());
+        let ahead_of_kernels = StreamTraits { blocking: false, priority };
         let shared = Shared {
             pinned: Arc::new(PinnedPool::new(
                 backend.clone(),
@@ -100,7 +102,7 @@ impl DeviceBuilder {
             stager,
             spare_queues: SpareQueues::new(backend.clone()),
             memory: DevicePool::new(backend.clone()),
-            zeroing: Queue::internal(&backend, "zeroing")?,
+            zeroing: Queue::new(&backend, "zeroing", ahead_of_kernels, Urgency::Bulk)?,
             backend,
         };
         Ok(Device { shared: Arc::new(shared), fallback_reason: None })

@@ -133,13 +133,14 @@ impl Device {
         Ok(())
     }
 
-    /// Allocates `len` zeroed elements of device memory.
+    /// Allocates `len` zeroed elements of device memory. On return every stream sees the zeros.
     #[track_caller]
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         let _serving = Origin::caller(None).serve();
         let mut buffer = DeviceBuffer::unwritten(&self.shared.memory, len)?;
         transfer::fill(&self.shared.zeroing, buffer.as_view_mut(), T::zeroed())?;
-        Ok(buffer)
+        // Work through the raw pointer could not be ordered after a stream that the user never sees.
+        self.shared.zeroing.synchronize().map(|()| buffer)
     }
 
     /// Allocates `len` zeroed elements of pinned host memory.

@@ -27,7 +27,7 @@ pub(crate) struct Queue {
     timeline: Arc<Timeline>,
     /// Whether the handle is ours to destroy.
     owned: bool,
-    /// Whether the backend orders it against other streams by itself.
+
     blocking: bool,
     /// The one thread on which the handle means this stream, if there is only one.
     thread: Option<ThreadId>,
@@ -132,13 +132,9 @@ impl Queue {
         Ok(())
     }
 
-    /// Waits for everything that an operation with these uses would come after.
-    pub(crate) fn settle(&self, uses: &[Use<'_>]) -> Result<()> {
-        // Only an operation makes a blocking stream wait for the legacy one.
-        self.run(
-            uses,
-            |_, stream| if self.blocking { self.timeline.record(stream).map(drop) } else { Ok(()) },
-        )
+    /// Whether its operations also come after work on other streams that no tracker knows.
+    pub(crate) fn is_blocking(&self) -> bool {
+        self.blocking
     }
 
     /// Within an operation, has `queue` queue a copy of `bytes` over the link: whole, or in slices
@@ -157,7 +153,7 @@ impl Queue {
         let mut relay = self.relay.lock();
         let relay = match &mut *relay {
             Some(relay) => relay,
-            none => none.insert(Relay::new(self.backend())?),
+            none => none.insert(Relay::new(self.backend(), self.blocking)?),
         };
         relay.carry(self.handle, bytes, queue)
     }

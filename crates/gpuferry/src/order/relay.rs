@@ -14,21 +14,26 @@ use crate::error::Result;
 const STRETCH: usize = 8 << 20;
 /// The driver queues only so much before it makes the caller wait, so huge copies get longer slices.
 const MOST_SLICES: usize = 256;
+/// Only real work takes turns with the legacy stream: the driver lets an untimed event pass. So on
+/// a blocking stream, this much at each end of a copy stays on that stream.
+const BLOCKING_EDGE: usize = 4 << 10;
 
 pub(super) struct Relay {
     backend: SharedBackend,
     companion: StreamHandle,
     baton: EventHandle,
+    edge: usize,
     /// Small copies in a row leave no gap either, so this counts across them.
     since_gap: usize,
 }
 
 impl Relay {
-    pub(super) fn new(backend: &SharedBackend) -> Result<Self> {
+    pub(super) fn new(backend: &SharedBackend, blocking: bool) -> Result<Self> {
+        let edge = if blocking { BLOCKING_EDGE } else { 0 };
         let baton = backend.create_event(false)?;
         let companion = backend.create_stream("companion", StreamTraits::default());
         let companion = companion.inspect_err(|_| backend.destroy_event(baton))?;
-        Ok(Self { backend: backend.clone(), companion, baton, since_gap: 0 })
+        Ok(Self { backend: backend.clone(), companion, baton, edge, since_gap: 0 })
     }
 
     /// Has `queue` queue each slice of `bytes`. After an error the companion is idle.
@@ -48,10 +53,19 @@ impl Relay {
         bytes: usize,
         mut queue: impl FnMut(Range<usize>, StreamHandle) -> Result<()>,
     ) -> Result<()> {
-        let slice = bytes.div_ceil(MOST_SLICES).next_multiple_of(STRETCH);
+        if self.since_gap + bytes <= STRETCH || bytes <= 2 * self.edge {
+            self.since_gap += bytes;
+            return queue(0..bytes, own);
+        }
+        let mut queue = |range: Range<usize>, stream| {
+            if range.is_empty() { Ok(()) } else { queue(range, stream) }
+        };
+        let (slice, end) =
+            (bytes.div_ceil(MOST_SLICES).next_multiple_of(STRETCH), bytes - self.edge);
         let (mut current, mut next) = (own, self.companion);
-        for start in (0..bytes).step_by(slice) {
-            let range = start..bytes.min(start + slice);
+        queue(0..self.edge, own)?;
+        for start in (self.edge..end).step_by(slice) {
+            let range = start..end.min(start + slice);
             if self.since_gap > 0 && self.since_gap + range.len() > STRETCH {
                 self.hand_over(current, next)?;
                 (current, next) = (next, current);
@@ -59,7 +73,10 @@ impl Relay {
             self.since_gap += range.len();
             queue(range, current)?;
         }
-        if current == own { Ok(()) } else { self.hand_over(current, own) }
+        if current != own {
+            self.hand_over(current, own)?;
+        }
+        queue(end..bytes, own)
     }
 
     fn hand_over(&mut self, from: StreamHandle, to: StreamHandle) -> Result<()> {
@@ -86,7 +103,7 @@ mod tests {
 
     /// The length of each slice, and whether it went to the copy's own stream.
     fn slices(copies: &[usize]) -> Vec<(usize, bool)> {
-        let mut relay = Relay::new(&cpu::open(Default::default())).unwrap();
+        let mut relay = Relay::new(&cpu::open(Default::default()), false).unwrap();
         let (own, mut slices) = (StreamHandle::LEGACY, Vec::new());
         for &bytes in copies {
             let note = |range: Range<usize>, stream| {

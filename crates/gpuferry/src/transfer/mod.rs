@@ -99,19 +99,30 @@ impl<'a> Transfer<'a> {
         choose_route(queue.backend().as_ref(), self.copy, self.choice, self.urgency, waiting)
     }
 
+    /// Waits for everything that the copy comes after.
+    fn wait_for_turn(&self, queue: &Queue) -> Result<()> {
+        // Only real work makes a blocking stream wait for the legacy one, so one byte goes ahead.
+        let first_byte = RawCopy { bytes: usize::from(queue.is_blocking()), ..self.copy };
+        // SAFETY: it is a part of the copy, as in `run_by`. The driver reads a byte early only if it is
+        // ordinary memory, on which nothing is pending.
+        queue.run(&self.uses[..self.tracked], |_, _| unsafe {
+            enqueue(queue, first_byte, Route::Driver, self.urgency)
+        })
+    }
+
     fn run_by(&self, route: Route, queue: &Queue) -> Result<CopyReport> {
         let uses = &self.uses[..self.tracked];
         let mut pinning_refused = false;
         if route == Route::Staged {
             // Slots and workers are shared, so they are taken only once nothing can hold them up.
-            queue.settle(uses)?;
+            self.wait_for_turn(queue)?;
             // SAFETY: the endpoints borrow both sides until the wait is over, and earlier work has ended.
             pinning_refused =
                 unsafe { self.stager.post(self.copy, self.pace, self.urgency) }.wait()?;
         } else {
             if route == Route::Driver && self.tracked == 2 {
                 // The driver may read ordinary memory at once, and a part of lent memory may be pinned and pending.
-                queue.settle(uses)?;
+                self.wait_for_turn(queue)?;
             }
             // SAFETY: the endpoints borrow both sides for the call, and `run` waits for the copy.
             queue.run(uses, |_, _| unsafe { enqueue(queue, self.copy, route, self.urgency) })?;

@@ -8,6 +8,7 @@ use crate::rig::{KIB, MIB, Rig, assert_error, assert_same, random};
 crate::cases![
     memory_that_others_pinned_is_copied_whole_or_in_part,
     the_current_context_stays,
+    idle_device_memory_goes_back_to_the_others,
     registering_what_others_pinned_harms_nobody,
     a_cudarc_stream_and_buffer_can_be_borrowed,
     a_graph_capture_elsewhere_is_unharmed
@@ -75,6 +76,17 @@ fn a_cudarc_stream_and_buffer_can_be_borrowed(rig: &Rig) -> Result<()> {
         assert_eq!(stream.copy(&values, &mut buffer)?.route, Route::Staged);
         assert_same(&theirs.clone_dtoh(&slice).unwrap(), &values);
     }
+    Ok(())
+}
+
+fn idle_device_memory_goes_back_to_the_others(rig: &Rig) -> Result<()> {
+    let theirs = CudaContext::new(rig.device.info().ordinal.unwrap()).unwrap();
+    let (bytes, free) = (rig.device.free_memory()? / 4, || theirs.mem_get_info().unwrap().0);
+    let buffer = rig.device.zeros::<u8>(bytes)?;
+    let before = free();
+    drop(buffer);
+    rig.stream.synchronize()?;
+    assert!(free() > before + bytes / 2, "{} of {bytes} came back", free() - before);
     Ok(())
 }
 

@@ -7,6 +7,7 @@ use crate::rig::{KIB, MIB, Rig, apply_affine, assert_error, assert_same, random,
 crate::cases![
     priorities_follow_the_devices_range,
     a_bulk_copy_is_queued_at_once_and_keeps_its_place,
+    a_sliced_copy_takes_its_turn_with_the_legacy_stream,
     urgent_and_bulk_copies_share_the_link,
     a_pipeline_makes_way_too,
 ];
@@ -53,6 +54,30 @@ fn a_bulk_copy_is_queued_at_once_and_keeps_its_place(rig: &Rig) -> Result<()> {
             result.fill(0);
             Ok(())
         })?;
+    }
+    Ok(())
+}
+
+fn a_sliced_copy_takes_its_turn_with_the_legacy_stream(rig: &Rig) -> Result<()> {
+    let ([_, blocking, _urgent, legacy], len) = (&rig.streams()?, 8 * MIB);
+    let source = rig.device.pinned_from(&random::<u32>(len, 3))?;
+    let mut buffer = rig.device.zeros(len)?;
+    for (copier, other) in [(blocking, legacy), (legacy, blocking)] {
+        // The lengths make the download begin and end on either stream.
+        for part in [len - 1, 6 * MIB, 3 * MIB, 3 * MIB] {
+            let (mut result, x) = (rig.device.pinned_zeros(part)?, buffer.device_ptr());
+            copier.scope(|s| {
+                s.copy(&source[..part], buffer.slice_mut(..part)?)?;
+                // SAFETY: CUDA orders the two streams' work as it is queued.
+                unsafe {
+                    rig.launch_raw_affine(other, x, part)?;
+                    rig.delay(other)?;
+                    rig.launch_raw_affine(other, x, part)?;
+                }
+                s.copy(buffer.slice(..part)?, &mut result)
+            })?;
+            assert_same(&result, &tripled(&tripled(&source[..part])));
+        }
     }
     Ok(())
 }

@@ -199,7 +199,8 @@ fn one_variable_turns_the_checker_on(rig: &Rig) -> Result<()> {
     }
     assert_eq!(Device::auto()?.info().kind, DeviceKind::Cpu);
     let rig = &Rig::new(Device::builder(), DeviceSelector::Auto, rig.case.clone())?;
-    let buffer = rig.device.zeros::<u32>(9)?;
+    let mut buffer = rig.device.zeros::<u32>(9)?;
+    rig.device.stream()?.fill(&mut buffer, 1)?;
     assert!(race_in(rig, || raw_write(rig, &rig.stream, buffer.device_ptr(), 9)).is_some());
     Ok(())
 }

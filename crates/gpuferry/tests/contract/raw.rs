@@ -12,6 +12,7 @@ crate::cases![
     a_chunk_gives_its_pointers_and_its_stream,
     a_foreign_buffer_keeps_its_owner_until_its_work_has_ended,
     a_stray_pointer_is_refused,
+    new_zeros_are_ready_for_raw_work,
 ];
 
 fn raw_work_is_ordered_at_both_ends_even_if_it_fails(rig: &Rig) -> Result<()> {
@@ -81,5 +82,14 @@ fn a_stray_pointer_is_refused(rig: &Rig) -> Result<()> {
     {
         assert_error!(wrap(address, len), InvalidArgument);
     }
+    Ok(())
+}
+
+fn new_zeros_are_ready_for_raw_work(rig: &Rig) -> Result<()> {
+    let buffer = rig.device.zeros::<u32>(16 * MIB)?;
+    let end = buffer.slice(16 * MIB - 9..)?;
+    // SAFETY: nothing is pending on a new buffer, and the download is on the same stream.
+    unsafe { rig.launch_raw_affine(&rig.stream, end.device_ptr(), 9) }?;
+    assert_same(&rig.stream.download(end)?, &tripled(&[0; 9]));
     Ok(())
 }

@@ -54,6 +54,7 @@ fn the_legacy_stream_takes_turns_with_blocking_ones(rig: &Rig) -> Result<()> {
             assert_follows(rig, first, || {
                 second.fill(&mut buffer, 1).and_then(|()| second.synchronize())
             })?;
+            assert_follows(rig, first, || second.record()?.synchronize())?;
         }
     }
     Ok(())
@@ -66,6 +67,7 @@ fn a_blocking_copy_takes_its_turn_by_every_route(rig: &Rig) -> Result<()> {
         let mut buffer = rig.stream.upload(source)?;
         for (first, second) in [(legacy, blocking), (blocking, legacy)] {
             assert_follows(rig, first, || second.copy(source, &mut buffer).map(drop))?;
+            assert_follows(rig, first, || second.download(&buffer).map(drop))?;
         }
     }
     Ok(())

@@ -19,17 +19,20 @@ type Maker<'a> = &'a dyn Fn() -> Result<Box<dyn Any>>;
 pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
     let device = bench.device;
     let bytes = if bench.on_gpu() { 256 * MIB } else { 16 * MIB };
+    // On a GPU, more than the pool keeps idle.
+    let large = (if bench.on_gpu() { 16 } else { 4 } * bytes).min(device.free_memory()? / 2);
     let ordinal = device.info().ordinal.unwrap_or_default();
     // It makes the context current for the baselines.
     let _context = bench.on_gpu().then(|| BareMemory::new(ordinal, 1)).transpose()?;
-    let makers: [(&str, Maker<'_>); 5] = [
+    let makers: [(&str, Maker<'_>); 6] = [
         ("device", &|| Ok(Box::new(device.zeros::<u8>(bytes)?))),
+        ("large-device", &|| Ok(Box::new(device.zeros::<u8>(large)?))),
         ("pinned", &|| Ok(Box::new(device.pinned_zeros::<u8>(bytes)?))),
         ("registered", &|| Ok(Box::new(device.register(vec![1u8; 16 * MIB])?))),
         ("cuMemFree", &|| Ok(Box::new(BareMemory::new(ordinal, bytes)?))),
         ("cuMemFreeHost", &|| Ok(Box::new(BarePinned::new(bytes)?))),
     ];
-    let (ours, all) = (3, if bench.on_gpu() { makers.len() } else { 3 });
+    let (ours, all) = (4, if bench.on_gpu() { makers.len() } else { 4 });
     let (busy, mut kernel) = (device.stream()?, Spin::new(device, 1, KERNEL_TIME)?);
 
     let timings = contest(&makers[..all], bench.rounds(1, 5), |(_, make)| {

@@ -111,7 +111,7 @@ impl Cpu {
     ) -> Result<()> {
         self.monitor.check()?;
         self.on_stream(stream, |streams, id| {
-            drop(streams.push(id, None, Some((describe, Box::new(work)))))
+            drop(streams.push(id, streams.predecessors(id), Some((describe, Box::new(work)))))
         })
     }
 
@@ -200,8 +200,10 @@ impl Backend for Cpu {
 
     fn wait_event(&self, stream: StreamHandle, event: EventHandle) -> Result<()> {
         self.monitor.check()?;
-        let awaited = self.mark_of(event);
-        self.on_stream(stream, |streams, id| drop(streams.push(id, awaited, None)))
+        let awaited = Vec::from_iter(self.mark_of(event));
+        self.on_stream(stream, |streams, id| {
+            drop(streams.push(id, [streams.predecessors(id), awaited].concat(), None))
+        })
     }
 
     fn add_callback(&self, stream: StreamHandle, callback: Callback) -> Result<()> {
@@ -211,8 +213,9 @@ impl Backend for Cpu {
         })
     }
 
-    fn create_event(&self, _timed: bool) -> Result<EventHandle> {
-        Ok(EventHandle(self.next_event.fetch_add(1, Ordering::Relaxed)))
+    fn create_event(&self, timed: bool) -> Result<EventHandle> {
+        // The lowest bit says whether it is timed.
+        Ok(EventHandle(self.next_event.fetch_add(1, Ordering::Relaxed) << 1 | usize::from(timed)))
     }
 
     fn destroy_event(&self, event: EventHandle) {
@@ -221,7 +224,15 @@ impl Backend for Cpu {
 
     fn record_event(&self, event: EventHandle, stream: StreamHandle) -> Result<()> {
         self.monitor.check()?;
-        let mark = self.on_stream(stream, |streams, id| streams.push(id, None, None))?;
+        let mark = self.on_stream(stream, |streams, id| {
+            // As on a GPU, an untimed event takes no turn with the legacy stream.
+            let after = if event.0 & 1 == 1 {
+                streams.predecessors(id)
+            } else {
+                streams.ends(|other, _| other == id)
+            };
+            streams.push(id, after, None)
+        })?;
         self.events.lock().insert(event, mark);
         Ok(())
     }

@@ -125,20 +125,22 @@ impl Streams {
         self.ends(|other, traits| other == id || (id == LEGACY && traits.blocking))
     }
 
-    /// Queues work, or a bare mark, after `awaited` and whatever CUDA puts before it.
+    /// What CUDA puts before an operation on a stream.
+    pub(super) fn predecessors(&self, id: usize) -> Vec<Arc<Mark>> {
+        let blocking = self.traits(id).blocking;
+        [self.ends_of(id), self.ends(|other, _| other == LEGACY && blocking)].concat()
+    }
+
+    /// Queues work, or a bare mark, after `after`. That includes the stream's own end.
     pub(super) fn push(
         &mut self,
         id: usize,
-        awaited: Option<Arc<Mark>>,
+        after: Vec<Arc<Mark>>,
         work: Option<(&dyn Fn() -> String, Work)>,
     ) -> Arc<Mark> {
-        let Stream { traits, last, .. } = &self.streams[&id];
+        let last = &self.streams[&id].last;
         let step =
             Step { stream: id, number: last.as_ref().map_or(0, |last| last.step.number) + 1 };
-        let mut after = self.ends_of(id);
-        after.extend(
-            self.ends(|other, _| other == LEGACY && traits.blocking).into_iter().chain(awaited),
-        );
 
         let mut clock = Clock::default();
         if let Some(host) = &self.host {

@@ -65,7 +65,8 @@ impl Allocator {
                 cuMemAllocFromPoolAsync(&mut address, bytes, pool.handle, pool.stream)
             )
         }?;
-        self.settle(pool, |live| live + bytes)?;
+        self.count(pool, |live| live + bytes)?;
+        self.settle()?;
         Ok(address)
     }
 
@@ -78,19 +79,29 @@ impl Allocator {
         };
         // SAFETY: the caller's promise.
         unsafe { call!(self.driver, cuMemFreeAsync(address, pool.stream)) }?;
-        self.settle(pool, |live| live - bytes)
+        // Unmapping takes over a millisecond a gigabyte. The driver does it in the next wait.
+        self.count(pool, |live| live - bytes)
     }
 
     pub(super) fn trim(&self) -> Result<()> {
+        self.settle()?;
         // SAFETY: releases only what no allocation uses.
         self.pool
             .as_ref()
             .map_or(Ok(()), |pool| unsafe { call!(self.driver, cuMemPoolTrimTo(pool.handle, 0)) })
     }
 
-    /// Completes an allocation or a free for every stream. The driver's threshold counts live
-    /// memory too, so it has to follow that for the limit to apply to idle memory alone.
-    fn settle(&self, pool: &Pool, change: impl FnOnce(usize) -> usize) -> Result<()> {
+    /// Completes allocations and frees for every stream.
+    pub(super) fn settle(&self) -> Result<()> {
+        // SAFETY: the stream lives as long as the process.
+        self.pool
+            .as_ref()
+            .map_or(Ok(()), |pool| unsafe { call!(self.driver, cuStreamSynchronize(pool.stream)) })
+    }
+
+    /// The driver's threshold counts live memory too, so it has to follow that for the limit to
+    /// apply to idle memory alone.
+    fn count(&self, pool: &Pool, change: impl FnOnce(usize) -> usize) -> Result<()> {
         let mut live = pool.live_bytes.lock();
         *live = change(*live);
         let mut threshold = (*live + pool.idle_limit) as u64;
@@ -104,9 +115,6 @@ impl Allocator {
                     (&raw mut threshold).cast()
                 )
             )
-        }?;
-        drop(live);
-        // SAFETY: the stream lives as long as the process.
-        unsafe { call!(self.driver, cuStreamSynchronize(pool.stream)) }
+        }
     }
 }

@@ -73,6 +73,7 @@ impl Backend for Cuda {
 
     fn free_memory(&self) -> Result<usize> {
         let (mut free, mut total) = (0, 0);
+        self.context.enter().and_then(|_current| self.allocator.settle())?;
         // SAFETY: writes two sizes.
         unsafe { in_context!(self, cuMemGetInfo_v2(&mut free, &mut total)) }?;
         Ok(free)
