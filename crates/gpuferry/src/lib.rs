@@ -47,7 +47,7 @@ pub use crate::kernel::{
 };
 pub use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut, PinnedBuffer, Registered};
 pub use crate::pipeline::{Chunk, Pipeline, PipelineSummary};
-pub use crate::race::{Race, RaceAccess};
+pub use crate::race::{CallSite, Race, RaceAccess};
 pub use crate::stream::{
     Event, PendingCopy, PerThreadStream, Priority, RawAccess, Scope, Stream, StreamBuilder,
     StreamKind,

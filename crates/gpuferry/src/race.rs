@@ -3,7 +3,6 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::panic::Location;
 
 /// Two accesses to the same bytes, at least one of them a write, that nothing puts in order.
 ///
@@ -28,9 +27,25 @@ pub struct RaceAccess {
     /// Its stream's name. `None` for an allocation or a release, which the host does.
     pub stream: Option<String>,
     /// The call that queued it. For a release, the call that made the buffer.
-    pub site: &'static Location<'static>,
+    pub site: CallSite,
     /// Whether it writes.
     pub writes: bool,
+}
+
+/// A place in a program. It shows as `file:line`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct CallSite {
+    /// The source file, as the compiler was given it.
+    pub file: String,
+    /// From 1.
+    pub line: u32,
+}
+
+impl fmt::Display for CallSite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.line)
+    }
 }
 
 impl fmt::Display for Race {

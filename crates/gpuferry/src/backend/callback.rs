@@ -1,8 +1,12 @@
-//! Marks user code that a stream runs. It may not call the device, which would wait for itself.
+//! Marks user code that a stream runs. It may not call the device, which would wait for itself, so
+//! what it drops is released elsewhere.
 #![forbid(unsafe_code)]
 
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use std::thread::LocalKey;
 
 use parking_lot::Mutex;
 
@@ -10,16 +14,25 @@ use crate::error::{Error, Result};
 
 thread_local! {
     static INSIDE: Cell<bool> = const { Cell::new(false) };
+static CATCHING_UP: Cell<bool> = const { Cell::new(false) };
+static TEARING_DOWN: Cell<bool> = const { Cell::new(false) };
 }
 
 static POSTPONED: Mutex<Vec<Box<dyn FnOnce() + Send>>> = Mutex::new(Vec::new());
 
-/// `body` must not unwind.
+fn with_flag<R>(flag: &'static LocalKey<Cell<bool>>, body: impl FnOnce() -> R) -> R {
+    struct Restore(&'static LocalKey<Cell<bool>>, bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            self.0.set(self.1);
+        }
+    }
+    let _restore = Restore(flag, flag.replace(true));
+    body()
+}
+
 pub(super) fn run<R>(body: impl FnOnce() -> R) -> R {
-    let before = INSIDE.replace(true);
-    let result = body();
-    INSIDE.set(before);
-    result
+    with_flag(&INSIDE, body)
 }
 
 pub(crate) fn forbid() -> Result<()> {
@@ -33,16 +46,35 @@ pub(crate) fn forbid() -> Result<()> {
 }
 
 /// Runs the part of a drop that calls the device: now if that is allowed, or else in `catch_up`.
+/// It doesn't wait for the device, except through `tear_down`.
 pub(crate) fn release(release: impl FnOnce() + Send + 'static) {
     if INSIDE.get() { POSTPONED.lock().push(Box::new(release)) } else { release() }
 }
 
 /// Runs the releases that had to wait, unless they still have to.
 pub(crate) fn catch_up() {
+    // One at a time: dropping a release without running it would skip its fences.
+    let next = || POSTPONED.lock().pop();
     if !INSIDE.get() {
-        let postponed = std::mem::take(&mut *POSTPONED.lock());
-        postponed.into_iter().for_each(|release| release());
+        with_flag(&CATCHING_UP, || std::iter::from_fn(next).for_each(|release| release()));
     }
+}
+
+/// Runs the part of a drop that may wait for the device. If the drop began in a callback, no call
+/// of the user's is there to pay for that, so it gets a thread, or else leaks.
+pub(crate) fn tear_down(work: impl FnOnce() + Send + 'static) {
+    let work = ManuallyDrop::new(work);
+    let run = move || with_flag(&TEARING_DOWN, ManuallyDrop::into_inner(work));
+    if INSIDE.get() || CATCHING_UP.get() {
+        let _ = std::thread::Builder::new().name("gpuferry-drop".into()).spawn(run);
+    } else {
+        run();
+    }
+}
+
+/// Whether an error would go unseen, since this thread is in `tear_down`.
+pub(super) fn is_tearing_down() -> bool {
+    TEARING_DOWN.get()
 }
 
 /// Runs user code, and turns a panic into its message.

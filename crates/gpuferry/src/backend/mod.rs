@@ -133,6 +133,11 @@ pub(crate) trait Backend: Send + Sync {
     /// Waits for all work on the device, that of other libraries too.
     fn synchronize(&self) -> Result<()>;
 
+    /// The error of a race that is known by now, on a device that looks for them.
+    fn race_found(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// How many urgent streams exist. It is kept here since all devices of one GPU share its link.
     fn urgent_streams(&self) -> &AtomicUsize;
 
@@ -146,6 +151,10 @@ pub(crate) trait Backend: Send + Sync {
     fn destroy_stream(&self, stream: StreamHandle);
     fn synchronize_stream(&self, stream: StreamHandle) -> Result<()>;
     fn query_stream(&self, stream: StreamHandle) -> Result<bool>;
+    /// Whether work on the stream would go into a graph, or spoil one.
+    fn is_captured(&self, _stream: StreamHandle) -> bool {
+        false
+    }
     fn wait_event(&self, stream: StreamHandle, event: EventHandle) -> Result<()>;
     /// The callback is dropped without running if the device is lost first.
     fn add_callback(&self, stream: StreamHandle, callback: Callback) -> Result<()>;
@@ -165,6 +174,8 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Uninitialised memory, aligned to 256 bytes and ready on every stream. `bytes` is not zero.
     fn allocate(&self, bytes: usize) -> Result<usize>;
+    /// Says that an allocation was dropped just now, and will be freed after these events.
+    fn retire(&self, _address: usize, _after: &mut dyn Iterator<Item = EventHandle>) {}
     /// # Safety
     /// These are the address and size of a live allocation, and all work on it has ended.
     unsafe fn free(&self, address: usize, bytes: usize);

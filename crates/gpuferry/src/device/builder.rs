@@ -23,7 +23,7 @@ pub struct DeviceBuilder {
     workers: Option<usize>,
     pinned_budget: Option<usize>,
     check_races: Option<bool>,
-    shuffle: Option<u64>,
+    shuffle: Option<Option<u64>>,
 }
 
 impl DeviceBuilder {
@@ -46,7 +46,8 @@ impl DeviceBuilder {
     /// The default is `GPUFERRY_CHECK`, or else off. With this on, `Auto` opens the CPU device.
     ///
     /// If no wait orders two accesses to the same bytes, and one of them writes, the second doesn't
-    /// run, and every later call returns [`Error::Race`]. Their timing doesn't matter.
+    /// run, and every later call returns [`Error::Race`]. That holds whether or not they
+    /// overlap in time. If no call has returned the race by then, dropping the device panics.
     pub fn check_races(mut self, check: bool) -> Self {
         self.check_races = Some(check);
         self
@@ -54,14 +55,20 @@ impl DeviceBuilder {
 
     /// Makes the CPU device run its operations one at a time, in a legal order that `seed` picks.
     /// The default is `GPUFERRY_SHUFFLE`, or else off. With a seed, `Auto` opens the CPU device.
-    pub fn shuffle(mut self, seed: u64) -> Self {
+    ///
+    /// The same calls from one thread give the same order, unless the program or one operation
+    /// stands still for half a second: then held work goes on, so that nothing hangs.
+    pub fn shuffle(mut self, seed: Option<u64>) -> Self {
         self.shuffle = Some(seed);
         self
     }
 
     pub(super) fn checks(&self) -> Result<Checks> {
         let Checks { races, shuffle } = checks::from_env()?;
-        Ok(Checks { races: self.check_races.unwrap_or(races), shuffle: self.shuffle.or(shuffle) })
+        Ok(Checks {
+            races: self.check_races.unwrap_or(races),
+            shuffle: self.shuffle.unwrap_or(shuffle),
+        })
     }
 
     /// Opens a device. Pass [`DeviceSelector::from_env`] to choose as [`Device::auto`] does.
@@ -71,7 +78,7 @@ impl DeviceBuilder {
             return Err(Error::invalid("workers", "it is 0; use at least 1"));
         }
         if matches!(selector, DeviceSelector::Cuda(_))
-            && (self.check_races == Some(true) || self.shuffle.is_some())
+            && (self.check_races == Some(true) || self.shuffle.flatten().is_some())
         {
             return Err(Error::Unsupported {
                 what: "checking for races or shuffling",
@@ -79,11 +86,10 @@ impl DeviceBuilder {
             });
         }
         let checks = self.checks()?;
-        selector.resolve(
-            checks,
-            |ordinal| self.assemble(cuda::open(ordinal)?),
-            || self.assemble(cpu::open(checks)),
-        )
+        // With more threads, their timing would decide the order of staging's calls.
+        let workers = checks.shuffle.map(|_| 1).or(self.workers);
+        let open_cpu = || Self { workers, ..self.clone() }.assemble(cpu::open(checks));
+        selector.resolve(checks, |ordinal| self.assemble(cuda::open(ordinal)?), open_cpu)
     }
 
     pub(crate) fn assemble(&self, backend: SharedBackend) -> Result<Device> {
@@ -99,6 +105,7 @@ impl DeviceBuilder {
                 workers,
             )),
             pinned_budget,
+            callback_panics: Arc::default(),
             stager,
             spare_queues: SpareQueues::new(backend.clone()),
             memory: DevicePool::new(backend.clone()),

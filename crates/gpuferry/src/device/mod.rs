@@ -3,6 +3,7 @@
 
 mod builder;
 mod checks;
+mod panics;
 mod selector;
 
 use std::collections::BTreeMap;
@@ -13,12 +14,13 @@ use bytemuck::Pod;
 use parking_lot::Mutex;
 
 pub use self::builder::DeviceBuilder;
+pub(crate) use self::panics::{CallbackPanics, StreamKey};
 pub use self::selector::DeviceSelector;
 use crate::backend::origin::Origin;
 use crate::backend::{SharedBackend, callback, cuda};
 use crate::error::{Error, HandoverError, Result};
 use crate::info::DeviceInfo;
-use crate::memory::{DeviceBuffer, DevicePool, PinnedBuffer, PinnedPool, Registered};
+use crate::memory::{DeviceBuffer, DevicePool, Parked, PinnedBuffer, PinnedPool, Registered};
 use crate::order::{Queue, SpareQueues};
 use crate::transfer::{self, staging::Stager};
 
@@ -38,6 +40,7 @@ pub(crate) struct Shared {
     pub(crate) spare_queues: SpareQueues,
     pub(crate) memory: Arc<DevicePool>,
     pub(crate) pinned: Arc<PinnedPool>,
+    pub(crate) callback_panics: Arc<CallbackPanics>,
     pinned_budget: usize,
     /// Zeroes new buffers, so it never waits for a user's work.
     zeroing: Queue,
@@ -129,8 +132,27 @@ impl Device {
     pub fn synchronize(&self) -> Result<()> {
         callback::forbid()?;
         self.shared.backend.synchronize()?;
-        self.shared.memory.tidy();
-        Ok(())
+        self.after_wait()?;
+        self.shared.callback_panics.report(|_| true)
+    }
+
+    /// Releases what a wait has shown to be unused. No lock may be held.
+    pub(crate) fn after_wait(&self) -> Result<()> {
+        self.shared.memory.tidy_fully();
+        self.shared.backend.race_found()
+    }
+
+    /// Makes an attempt to pin, and another once the buffers of abandoned copies have come free.
+    fn pin<R>(&self, mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
+        self.shared.memory.tidy_fully();
+        let pinned = match attempt() {
+            Err(Error::PinnedBudgetExceeded { .. }) => {
+                self.shared.memory.release_guests().and_then(|()| attempt())
+            }
+            other => other,
+        };
+        self.shared.memory.outbox.empty();
+        pinned
     }
 
     /// Allocates `len` zeroed elements of device memory. On return every stream sees the zeros.
@@ -145,9 +167,7 @@ impl Device {
 
     /// Allocates `len` zeroed elements of pinned host memory.
     pub fn pinned_zeros<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
-        // Buffers whose copies were abandoned may have come free.
-        self.shared.memory.tidy();
-        PinnedBuffer::zeros(&self.shared.pinned, len)
+        self.pin(|| PinnedBuffer::zeros(&self.shared.pinned, len))
     }
 
     /// Copies a slice into new pinned host memory.
@@ -175,8 +195,9 @@ impl Device {
         &self,
         buffer: B,
     ) -> Result<Registered<T, B>, HandoverError<B>> {
-        self.shared.memory.tidy();
-        Registered::new(&self.shared.pinned, buffer)
+        let (Shared { pinned, memory, .. }, buffer) = (&*self.shared, Parked::new(buffer));
+        self.pin(|| Registered::new(pinned, &memory.outbox, &buffer))
+            .map_err(|error| HandoverError { error, buffer: Some(buffer.take()) })
     }
 
     /// How much memory this device holds now.
@@ -199,7 +220,10 @@ impl Device {
     /// The driver may wait for the whole device to do that.
     pub fn trim(&self) -> Result<()> {
         callback::forbid()?;
-        let trimmed = self.shared.memory.trim();
+        let trimmed = self.shared.memory.release_guests().and(self.shared.memory.trim());
+        self.shared.pinned.trim();
+        // These are the registered buffers, which may hold pinned ones in turn.
+        self.shared.memory.outbox.empty();
         self.shared.pinned.trim();
         self.shared.stager.trim();
         trimmed

@@ -25,7 +25,17 @@ pub enum DeviceSelector {
 impl DeviceSelector {
     /// Reads `GPUFERRY_DEVICE`. Unset or empty means [`Auto`](Self::Auto).
     pub fn from_env() -> Result<Self> {
-        checks::variable(VARIABLE).map_or(Ok(Self::Auto), |value| Self::parse(VARIABLE, &value))
+        match checks::variable(VARIABLE).map(|value| Self::parse(VARIABLE, &value)).transpose()? {
+            Some(Self::Cuda(ordinal)) if checks::from_env()? != Checks::default() => {
+                Err(Error::invalid(
+                    VARIABLE,
+                    format!(
+                        "it names GPU {ordinal}, but GPUFERRY_CHECK or GPUFERRY_SHUFFLE needs the CPU device; unset one of them"
+                    ),
+                ))
+            }
+            named => Ok(named.unwrap_or_default()),
+        }
     }
 
     fn parse(what: &'static str, text: &str) -> Result<Self> {

@@ -37,9 +37,8 @@ impl<T: Pod> DeviceBuffer<T> {
         len: usize,
         owner: impl Send + 'static,
     ) -> Self {
-        let owner = Box::new(parking_lot::Mutex::new(owner));
         Self {
-            allocation: pool.adopt(address, len * size_of::<T>(), Some(owner)),
+            allocation: pool.adopt(address, len * size_of::<T>(), Box::new(owner)),
             len,
             element: PhantomData,
         }

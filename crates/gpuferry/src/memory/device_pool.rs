@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use super::parked::{Outbox, Parked};
 use crate::backend::{SharedBackend, callback};
 use crate::error::{Error, Result};
 use crate::order::{Deferred, Fence, Region, Tracker};
@@ -10,6 +11,9 @@ use crate::order::{Deferred, Fence, Region, Tracker};
 pub(crate) struct DevicePool {
     backend: SharedBackend,
     deferred: Deferred,
+    /// Holds on users' buffers, which can be let go even where a free would stall.
+    guests: Deferred,
+    pub(crate) outbox: Arc<Outbox>,
     /// Unloading may wait for the whole device, so only calls that may do so anyway collect these.
     pub(crate) dropped_code: Deferred,
     bytes_in_use: Arc<AtomicUsize>,
@@ -19,10 +23,15 @@ pub(crate) struct DevicePool {
 pub(crate) struct Allocation {
     address: usize,
     bytes: usize,
-    /// Dropping it releases the memory. `None` if there is nothing to release.
-    owner: Option<Box<dyn Send + Sync>>,
+    /// `None` if there is nothing to release.
+    owner: Option<Owner>,
     tracker: Tracker,
     pool: Arc<DevicePool>,
+}
+
+enum Owner {
+    Ours(Memory),
+    Foreign(Parked<Box<dyn Send>>),
 }
 
 /// Frees at once when dropped, so it leaves an [`Allocation`] only for [`Deferred`].
@@ -38,6 +47,8 @@ impl DevicePool {
         Arc::new(Self {
             backend,
             deferred: Deferred::default(),
+            guests: Deferred::default(),
+            outbox: Arc::default(),
             dropped_code: Deferred::default(),
             bytes_in_use: Arc::default(),
         })
@@ -47,7 +58,7 @@ impl DevicePool {
         callback::forbid()?;
         let memory = (bytes > 0).then(|| self.obtain(bytes)).transpose()?;
         let address = memory.as_ref().map_or(0, |memory| memory.address);
-        Ok(self.adopt(address, bytes, memory.map(|memory| Box::new(memory) as _)))
+        Ok(self.track(address, bytes, memory.map(Owner::Ours)))
     }
 
     /// The range is device memory until `owner` is dropped.
@@ -55,8 +66,12 @@ impl DevicePool {
         self: &Arc<Self>,
         address: usize,
         bytes: usize,
-        owner: Option<Box<dyn Send + Sync>>,
+        owner: Box<dyn Send>,
     ) -> Allocation {
+        self.track(address, bytes, Some(Owner::Foreign(Parked::new(owner))))
+    }
+
+    fn track(self: &Arc<Self>, address: usize, bytes: usize, owner: Option<Owner>) -> Allocation {
         Allocation {
             address,
             bytes,
@@ -66,9 +81,9 @@ impl DevicePool {
         }
     }
 
-    /// Keeps a user's buffer alive until `fence` has ended.
-    pub(crate) fn keep(&self, fence: Fence, buffer: impl Send + 'static) {
-        self.deferred.hold(vec![fence], buffer);
+    /// Keeps a user's buffer alive until `fences` have ended.
+    pub(crate) fn keep<B: Send + 'static>(&self, fences: Vec<Fence>, buffer: Parked<B>) {
+        self.guests.hold(fences, self.outbox.hold(buffer));
     }
 
     fn obtain(&self, bytes: usize) -> Result<Memory> {
@@ -92,10 +107,26 @@ impl DevicePool {
 
     /// Releases dropped memory, if that can be done without waiting.
     pub(crate) fn tidy(&self) {
-        callback::catch_up();
-        if !self.backend.free_stalls() && callback::forbid().is_ok() {
-            self.deferred.collect();
+        if callback::forbid().is_ok() {
+            callback::catch_up();
+            self.guests.collect();
+            if !self.backend.free_stalls() {
+                self.deferred.collect();
+            }
         }
+    }
+
+    /// Like `tidy`, and drops the users' buffers that have come free. No lock may be held.
+    pub(crate) fn tidy_fully(&self) {
+        self.tidy();
+        self.outbox.empty();
+    }
+
+    /// Waits for the work on users' buffers, and drops those that nobody wants. No lock may be held.
+    pub(crate) fn release_guests(&self) -> Result<()> {
+        let waited = self.guests.flush();
+        self.outbox.empty();
+        waited
     }
 
     pub(crate) fn trim(&self) -> Result<()> {
@@ -118,13 +149,19 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if let Some(owner) = self.owner.take() {
-            let (pool, fences) = (self.pool.clone(), self.tracker.take_fences());
-            callback::release(move || {
-                pool.deferred.hold(fences, owner);
-                pool.tidy();
-            });
+        let Some(owner) = self.owner.take() else { return };
+        let (pool, fences) = (self.pool.clone(), self.tracker.take_fences());
+        if matches!(owner, Owner::Foreign(_)) && fences.is_empty() && callback::forbid().is_ok() {
+            return drop(owner);
         }
+        callback::release(move || match owner {
+            Owner::Ours(memory) => {
+                pool.backend.retire(memory.address, &mut fences.iter().map(Fence::event));
+                pool.deferred.hold(fences, memory);
+            }
+            Owner::Foreign(owner) => pool.keep(fences, owner),
+        });
+        self.pool.tidy();
     }
 }
 

@@ -1,9 +1,10 @@
 //! Pinned host memory within a budget. Unpinning stalls until the GPU is idle, so blocks are kept
 //! for reuse until the budget needs their room or the user trims.
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
 
-use parking_lot::{Mutex, ReentrantMutex};
+use parking_lot::Mutex;
 
 use super::pinned_range::PinnedRange;
 use crate::backend::{Access, HostKind, SharedBackend, callback};
@@ -18,8 +19,8 @@ pub(crate) struct PinnedPool {
     limit: usize,
     threads: usize,
     /// Held while pinning and unpinning, so that the limit holds at every moment. Taken first.
-    /// Unpinning drops a user's buffer, whose code may come back here.
-    resizing: ReentrantMutex<()>,
+    /// It has the registrations that others may share.
+    resizing: Mutex<Vec<(Range<usize>, Weak<Registration>)>>,
     /// Never held across a slow call, so that giving a block back never waits.
     state: Mutex<State>,
 }
@@ -51,7 +52,7 @@ impl State {
 
 impl PinnedPool {
     pub(crate) fn new(backend: SharedBackend, limit: usize, threads: usize) -> Self {
-        Self { backend, limit, threads, resizing: ReentrantMutex::new(()), state: Mutex::default() }
+        Self { backend, limit, threads, resizing: Mutex::default(), state: Mutex::default() }
     }
 
     /// A block whose first `bytes` are zero. `bytes` is between 1 and `isize::MAX`.
@@ -59,6 +60,7 @@ impl PinnedPool {
         callback::forbid()?;
         let size = bytes.next_multiple_of(PAGE);
         let Some(block) = self.reuse(size) else {
+            let _resizing = self.resizing.lock();
             return self.grow(size, || PinnedRange::allocate(&self.backend, size, self.threads));
         };
         // SAFETY: the block is initialised, at least this long, and ours alone.
@@ -78,32 +80,42 @@ impl PinnedPool {
         Some(block)
     }
 
-    /// Pins a user's memory. `None` if it is empty, or lies within memory that is pinned already.
+    /// Pins a user's memory, or shares a registration of the same range. `None` if it is empty, or lies
+    /// within memory that is pinned by other means.
     ///
     /// # Safety
-    /// As for [`PinnedRange::register`].
-    pub(crate) unsafe fn register(
+    /// As for [`PinnedRange::register`], with each result of `owner`.
+    pub(crate) unsafe fn register<O: Send + Sync + 'static>(
         self: &Arc<Self>,
         memory: *const [u8],
         access: Access,
-        owner: impl Clone + Send + Sync + 'static,
-    ) -> Result<Option<Registration>> {
+        owner: impl Fn() -> O,
+    ) -> Result<Option<Arc<Registration>>> {
         callback::forbid()?;
         let (address, bytes) = (memory.expose_provenance(), memory.len());
-        // Before the lookup, so that two threads that register one range share it.
-        let _resizing = self.resizing.lock();
+        let mut registrations = self.resizing.lock();
+        registrations.retain(|(_, registration)| registration.strong_count() > 0);
+        // A wider one could outlast the borrow of its other parts.
+        let same = registrations.iter().find(|(range, _)| *range == (address..address + bytes));
+        if let Some(shared) = same.and_then(|(_, registration)| registration.upgrade()) {
+            return Ok(Some(shared));
+        }
         if bytes == 0 || self.backend.host_kind(address, bytes) == HostKind::Pinned {
             return Ok(None);
         }
         // SAFETY: the caller's promise.
-        let pin = || unsafe {
-            PinnedRange::register(&self.backend, address, bytes, access, owner.clone())
-        };
-        Ok(Some(Registration { range: Some(self.grow(bytes, pin)?), pool: self.clone() }))
+        let pin =
+            || unsafe { PinnedRange::register(&self.backend, address, bytes, access, owner()) };
+        let registration =
+            Arc::new(Registration { range: Some(self.grow(bytes, pin)?), pool: self.clone() });
+        if access == Access::Read {
+            registrations.push((address..address + bytes, Arc::downgrade(&registration)));
+        }
+        Ok(Some(registration))
     }
 
+    /// The caller holds `resizing`.
     fn grow(&self, size: usize, pin: impl Fn() -> Result<PinnedRange>) -> Result<PinnedRange> {
-        let _resizing = self.resizing.lock();
         drop(self.make_room(size)?);
 
         let block = match pin() {
@@ -118,7 +130,7 @@ impl PinnedPool {
     /// Returns the idle blocks that have to go.
     fn make_room(&self, size: usize) -> Result<Vec<Idle>> {
         let mut state = self.state.lock();
-        let Some(room) = self.limit.saturating_sub(state.in_use).checked_sub(size) else {
+        let Some(room) = (self.limit - state.in_use).checked_sub(size) else {
             return Err(Error::PinnedBudgetExceeded {
                 requested: size,
                 in_use: state.in_use,

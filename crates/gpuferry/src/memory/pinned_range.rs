@@ -48,7 +48,7 @@ impl PinnedRange {
 impl Drop for PinnedRange {
     fn drop(&mut self) {
         let (backend, address, owner) = (self.backend.clone(), self.address, self.owner.take());
-        callback::release(move || {
+        callback::tear_down(move || {
             backend.unregister(address);
             drop(owner);
         });

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::parked::Parked;
+use super::parked::{Outbox, Parked};
 use super::pinned_pool::{PinnedPool, Registration};
 use crate::backend::{Access, callback};
-use crate::error::HandoverError;
+use crate::error::{HandoverError, Result};
 
 /// A buffer of yours, such as a `Vec<T>`, whose memory is pinned. It derefs to a slice, and serves
 /// wherever a [`PinnedBuffer`](crate::PinnedBuffer) does. See [`Device::register`](crate::Device::register).
@@ -21,14 +21,18 @@ pub struct Registered<T, B = Vec<T>> {
     address: usize,
     len: usize,
     /// `None` if there was nothing to pin.
-    registration: Option<Registration>,
+    registration: Option<Arc<Registration>>,
     buffer: Parked<B>,
     element: PhantomData<T>,
 }
 
 impl<T: Pod, B: AsMut<[T]> + Send + 'static> Registered<T, B> {
-    pub(crate) fn new(pool: &Arc<PinnedPool>, buffer: B) -> Result<Self, HandoverError<B>> {
-        let buffer = Parked::new(buffer);
+    /// After a success, the caller drops its clone of `buffer` unused.
+    pub(crate) fn new(
+        pool: &Arc<PinnedPool>,
+        outbox: &Arc<Outbox>,
+        buffer: &Parked<B>,
+    ) -> Result<Self> {
         let (memory, len) = buffer.with(|buffer| {
             let elements = buffer.as_mut();
             let len = elements.len();
@@ -36,16 +40,10 @@ impl<T: Pod, B: AsMut<[T]> + Send + 'static> Registered<T, B> {
         });
         // SAFETY: the memory is borrowed exclusively from the parked buffer, which is taken back
         // only after the registration has ended.
-        match unsafe { pool.register(memory, Access::Write, buffer.clone()) } {
-            Ok(registration) => Ok(Self {
-                address: memory.expose_provenance(),
-                len,
-                registration,
-                buffer,
-                element: PhantomData,
-            }),
-            Err(error) => Err(HandoverError { error, buffer: Some(buffer.take()) }),
-        }
+        let registration =
+            unsafe { pool.register(memory, Access::Write, || outbox.hold(buffer.clone())) }?;
+        let (address, buffer) = (memory.expose_provenance(), buffer.clone());
+        Ok(Self { address, len, registration, buffer, element: PhantomData })
     }
 }
 
@@ -97,7 +95,11 @@ impl<T: Pod, B> AsMut<[T]> for Registered<T, B> {
 
 impl<T, B> Drop for Registered<T, B> {
     fn drop(&mut self) {
-        self.registration.take().into_iter().for_each(Registration::abandon);
+        self.registration
+            .take()
+            .and_then(Arc::into_inner)
+            .into_iter()
+            .for_each(Registration::abandon);
     }
 }
 

@@ -71,7 +71,7 @@ impl Deferred {
 
     /// Releases whatever is no longer in use.
     pub(crate) fn collect(&self) {
-        // Released after the lock, since releasing can be slow, and can run the user's code.
+        // Released after the lock, since releasing can be slow.
         let unused = self.state.lock().take_unused();
         drop(unused);
     }
@@ -88,11 +88,15 @@ impl Deferred {
 impl Drop for Deferred {
     fn drop(&mut self) {
         let mut state = std::mem::take(self.state.get_mut());
-        callback::release(move || {
+        if state.waiting.is_empty() && state.unused.is_empty() {
+            return;
+        }
+        callback::tear_down(move || {
             let _ = wait_for_all(&state.fences());
-            drop(state.take_unused());
+            let unused = state.take_unused();
             // Work on what is left can't be proved to have ended.
             std::mem::forget(state.waiting);
+            drop(unused);
         });
     }
 }

@@ -69,7 +69,7 @@ struct Point {
 }
 
 impl Fence {
-    pub(super) fn event(&self) -> EventHandle {
+    pub(crate) fn event(&self) -> EventHandle {
         self.0.event
     }
 

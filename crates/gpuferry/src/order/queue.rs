@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread::ThreadId;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -21,6 +22,13 @@ pub(crate) enum Urgency {
     Urgent,
     Bulk,
 }
+
+const CAPTURED: Error = Error::Unsupported {
+    what: "using a stream that another library's graph capture involves",
+    remedy: "wait for the capture's end, or use a stream from Device::stream",
+};
+/// How long a wait that can't fail outlasts a capture, during which the driver refuses it.
+const LONGEST_CAPTURE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Queue {
     handle: StreamHandle,
@@ -90,10 +98,26 @@ impl Queue {
     /// The handle, if the calling code may use it.
     pub(crate) fn enter(&self) -> Result<StreamHandle> {
         callback::forbid()?;
-        match self.thread {
-            Some(owner) if owner != std::thread::current().id() => Err(Error::WrongThread {}),
-            _ => Ok(self.handle),
+        if !self.is_on_its_thread() {
+            return Err(Error::WrongThread {});
         }
+        if self.is_captured() {
+            return Err(CAPTURED);
+        }
+        Ok(self.handle)
+    }
+
+    pub(crate) fn is_on_its_thread(&self) -> bool {
+        self.thread.is_none_or(|owner| owner == std::thread::current().id())
+    }
+
+    fn is_captured(&self) -> bool {
+        !self.owned && self.backend().is_captured(self.handle)
+    }
+
+    /// The same for every queue that means one stream.
+    pub(crate) fn identity(&self) -> (StreamHandle, Option<ThreadId>) {
+        (self.handle, self.thread)
     }
 
     /// Queues an operation after what it depends on, and tracks it.
@@ -187,7 +211,20 @@ impl Queue {
 
     /// Like `synchronize`, but the work has ended even when this returns an error.
     pub(crate) fn drain(&self) -> Result<()> {
-        super::insist(self.synchronize())
+        let mut refused_at = None;
+        loop {
+            match self.synchronize() {
+                Err(error)
+                    if !error.is_device_lost()
+                        && refused_at.get_or_insert_with(Instant::now).elapsed()
+                            < LONGEST_CAPTURE
+                        && !self.owned =>
+                {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                waited => return super::insist(waited),
+            }
+        }
     }
 }
 

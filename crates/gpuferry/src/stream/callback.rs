@@ -3,25 +3,23 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::Stream;
 use crate::backend::callback::contain;
-use crate::error::{Error, Result};
-
-/// The message of the first panic that has not been reported.
-pub(super) type PanicSlot = Arc<Mutex<Option<String>>>;
+use crate::device::{CallbackPanics, StreamKey};
+use crate::error::Result;
 
 /// A user's closure, from which no panic escapes, whether it is run or only dropped.
 struct Contained<F> {
     body: Option<F>,
-    panic: PanicSlot,
+    panics: Arc<CallbackPanics>,
+    key: StreamKey,
+    stream: String,
 }
 
 impl<F> Contained<F> {
     fn finish(&mut self, finish: impl FnOnce(F)) {
         if let Some(Err(message)) = self.body.take().map(|body| contain(|| finish(body))) {
-            self.panic.lock().get_or_insert(message);
+            self.panics.note(self.key, self.stream.clone(), message);
         }
     }
 }
@@ -37,8 +35,9 @@ impl Stream {
     /// for it, and so may the callbacks of other streams: keep it short, and don't block in it.
     ///
     /// CUDA can't be called there. gpuferry's calls return an error, but its values may be dropped.
-    /// A panic is caught, and the stream's next [`synchronize`](Self::synchronize) or scope returns
-    /// [`Error::CallbackPanicked`]. If the device is lost first, `body` is dropped without running.
+    /// A panic is caught, and the next `synchronize` or scope of the stream or its device returns
+    /// [`Error::CallbackPanicked`](crate::Error::CallbackPanicked).
+    /// If the device is lost first, `body` is dropped without running.
     ///
     /// ```
     /// # let stream = gpuferry::Device::auto()?.stream()?;
@@ -48,15 +47,17 @@ impl Stream {
     /// # Ok::<(), gpuferry::Error>(())
     /// ```
     pub fn callback(&self, body: impl FnOnce() + Send + 'static) -> Result<()> {
-        let mut contained = Contained { body: Some(body), panic: self.callback_panic.clone() };
+        let mut contained = Contained {
+            body: Some(body),
+            panics: self.device.shared.callback_panics.clone(),
+            key: self.queue.identity(),
+            stream: self.name.clone(),
+        };
         let run = Box::new(move || contained.finish(|body| body()));
         self.queue.backend().add_callback(self.queue.enter()?, run)
     }
 
     pub(crate) fn report_callback_panic(&self) -> Result<()> {
-        let message = self.callback_panic.lock().take();
-        message.map_or(Ok(()), |message| {
-            Err(Error::CallbackPanicked { stream: self.name.clone(), message })
-        })
+        self.device.shared.callback_panics.report(|key| key == self.queue.identity())
     }
 }

@@ -66,8 +66,8 @@ impl Device {
     /// On the CPU device, the handle comes from [`Stream::as_raw`].
     ///
     /// # Safety
-    /// The handle is live until the result is dropped, and no graph is being captured on it while
-    /// the result is used.
+    /// The handle is live until the result is dropped. While a graph is captured on it, calls return
+    /// an error; no capture may begin during a call or a scope.
     pub unsafe fn foreign_stream(&self, raw: *mut c_void) -> Result<Stream> {
         callback::forbid()?;
         let handle = StreamHandle(raw.expose_provenance().max(StreamHandle::LEGACY.0));

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 pub use self::builder::{Priority, StreamBuilder};
-use self::callback::PanicSlot;
+
 pub use self::event::Event;
 pub use self::kinds::{PerThreadStream, StreamKind};
 pub use self::pending::PendingCopy;
@@ -39,7 +39,6 @@ pub struct Stream {
     kind: StreamKind,
     priority: i32,
     route: RouteChoice,
-    callback_panic: PanicSlot,
 }
 
 impl Stream {
@@ -52,7 +51,6 @@ impl Stream {
             kind: StreamKind::NonBlocking,
             priority: 0,
             route: RouteChoice::Auto,
-            callback_panic: PanicSlot::default(),
         }
     }
 
@@ -136,7 +134,7 @@ impl Stream {
     /// Waits for everything that is queued on this stream.
     pub fn synchronize(&self) -> Result<()> {
         self.queue.synchronize()?;
-        self.device.shared.memory.tidy();
+        self.device.after_wait()?;
         self.report_callback_panic()
     }
 

@@ -13,7 +13,8 @@ use crate::transfer::{CopyReport, Destination, Source};
 
 /// A copy that holds its host buffer, and gives it back at its end. Any thread may poll or wait.
 ///
-/// Dropping this doesn't wait: the copy goes on, and a later call drops the buffer once it has ended.
+/// Dropping this doesn't wait: the copy goes on. Once it has ended, the buffer is dropped by the
+/// next `synchronize`, scope, `trim` or pinned allocation.
 #[must_use = "`wait` gives the buffer back"]
 pub struct PendingCopy<B> {
     buffer: Parked<B>,
@@ -80,7 +81,7 @@ impl Stream {
         match buffer.with(start) {
             Ok((report, fence)) => {
                 if let Some(fence) = &fence {
-                    pool.keep(fence.clone(), buffer.clone());
+                    pool.keep(vec![fence.clone()], buffer.clone());
                 }
                 Ok(PendingCopy { buffer, fence, report })
             }

@@ -10,7 +10,7 @@ use bytemuck::Pod;
 use super::Stream;
 use crate::backend::{Access, callback};
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::{Error, HandoverError, Result};
 use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut, ranges};
 use crate::order::Use;
 
@@ -83,19 +83,27 @@ impl fmt::Debug for RawAccess<'_> {
 impl Device {
     /// Wraps `len` elements of another library's device memory, which gpuferry never frees.
     ///
-    /// `owner` is dropped once the buffer has been dropped and gpuferry's work on it has ended.
+    /// `owner` is dropped with the buffer, or if work is pending then, by a later `synchronize`, scope
+    /// or `trim`.
     /// Pass what keeps the memory alive, or `()` if you see to that yourself.
     ///
     /// # Safety
     /// The range is initialised, or is written before it is read, and lies within one allocation
     /// that lasts until `owner` is dropped or gpuferry's last work on it has ended. Any other work
     /// on it is ordered against gpuferry's, as it is when both use one stream.
-    pub unsafe fn foreign_buffer<T: Pod>(
+    pub unsafe fn foreign_buffer<T: Pod, O: Send + 'static>(
         &self,
         device_ptr: u64,
         len: usize,
-        owner: impl Send + 'static,
-    ) -> Result<DeviceBuffer<T>> {
+        owner: O,
+    ) -> Result<DeviceBuffer<T>, HandoverError<O>> {
+        match self.check_pointer::<T>(device_ptr, len) {
+            Ok(address) => Ok(DeviceBuffer::adopted(&self.shared.memory, address, len, owner)),
+            Err(error) => Err(HandoverError { error, buffer: Some(owner) }),
+        }
+    }
+
+    fn check_pointer<T>(&self, device_ptr: u64, len: usize) -> Result<usize> {
         callback::forbid()?;
         let range = ranges::at_pointer::<T>(device_ptr, len)?;
         let mut ends = [range.clone().next(), range.clone().next_back()].into_iter().flatten();
@@ -106,6 +114,6 @@ impl Device {
             );
             return Err(Error::invalid("device pointer", problem));
         }
-        Ok(DeviceBuffer::adopted(&self.shared.memory, range.start, len, owner))
+        Ok(range.start)
     }
 }

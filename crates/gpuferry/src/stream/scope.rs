@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
 
 use super::Stream;
@@ -26,7 +28,7 @@ pub struct Scope<'scope, 'host> {
 struct Debts<'host> {
     /// The streams to wait for, besides the first.
     others: Vec<&'host Stream>,
-    registrations: Vec<(&'host Device, Registration)>,
+    registrations: Vec<(&'host Device, Arc<Registration>)>,
 }
 
 impl Stream {
@@ -60,11 +62,12 @@ impl Stream {
         let streams = || others.iter().copied().chain([self]);
         let mut ended = streams().map(|stream| stream.queue.drain()).fold(Ok(()), Result::and);
         for (device, registration) in registrations {
-            // Another scope may have found the memory pinned, and be copying it.
-            ended = ended.and(device.shared.backend.synchronize());
-            drop(registration);
+            if let Some(_last) = Arc::into_inner(registration) {
+                // Another scope may have found the memory pinned, and be copying it.
+                ended = ended.and(device.shared.backend.synchronize());
+            }
         }
-        self.device.shared.memory.tidy();
+        let ended = ended.and(self.device.after_wait());
         let value = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
         ended?;
         streams().try_for_each(Stream::report_callback_panic).map(|()| value)
@@ -110,7 +113,8 @@ impl<'host> Scope<'_, 'host> {
     /// Pins memory until the scope ends, so that uploads from it are direct and return at once.
     /// The scope's end then waits for the whole GPU, as unpinning does.
     ///
-    /// Memory that lies within a pinned range shares that pinning. Memory that overlaps one in part
+    /// Scopes that register the same range share its pinning until the last ends. Memory within a
+    /// wider pinned range is pinned for as long as that is. Memory that overlaps one in part
     /// gives [`Error::PinnedOverlap`](crate::Error::PinnedOverlap).
     pub fn register<T: Pod>(&self, memory: &'host [T]) -> Result<&'host [T]> {
         // SAFETY: the memory is readable and borrowed for `'host`.
@@ -127,8 +131,10 @@ impl<'host> Scope<'_, 'host> {
     /// The memory allows `access`, and stays mapped for `'host`.
     unsafe fn pin<T>(&self, memory: *const [T], access: Access) -> Result<()> {
         let device = &self.stream.device;
-        // SAFETY: the caller's promise, and the scope drops the registration before `'host` ends.
-        let registration = unsafe { device.shared.pinned.register(bytes_of(memory), access, ()) }?;
+        // SAFETY: the caller's promise, and the scope drops the registration before `'host` ends, unless
+        // another scope that borrows the same memory shares it.
+        let registration =
+            unsafe { device.shared.pinned.register(bytes_of(memory), access, || ()) }?;
         self.debts.borrow_mut().registrations.extend(registration.map(|made| (device, made)));
         Ok(())
     }
@@ -138,7 +144,8 @@ impl<'host> Scope<'_, 'host> {
     pub fn on(&self, stream: &'host Stream) -> Self {
         let others = &mut self.debts.borrow_mut().others;
         // Another thread's default stream takes no copy from this one, and can't be waited for here.
-        if stream.queue.enter().is_ok() && !others.iter().any(|known| std::ptr::eq(*known, stream))
+        if stream.queue.is_on_its_thread()
+            && !others.iter().any(|known| std::ptr::eq(*known, stream))
         {
             others.push(stream);
         }

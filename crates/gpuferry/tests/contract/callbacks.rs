@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::channel;
 use std::time::{Duration, Instant};
 
-use gpuferry::{CopyKernel, Device, Error, Pipeline, Result};
+use gpuferry::{CopyKernel, Device, DeviceSelector, Error, Pipeline, Result};
 
 use crate::rig::{MIB, Rig, assert_error, panic_quietly};
 
@@ -13,6 +13,7 @@ crate::cases![
     calls_from_a_callback_are_refused,
     anything_may_be_dropped_in_a_callback,
     a_panic_is_reported_once_and_the_stream_goes_on,
+    a_device_that_a_callback_dropped_holds_up_no_other,
 ];
 
 fn callbacks_run_between_earlier_and_later_work(rig: &Rig) -> Result<()> {
@@ -117,10 +118,28 @@ fn a_panic_is_reported_once_and_the_stream_goes_on(rig: &Rig) -> Result<()> {
     assert_eq!(rig.stream.download(&buffer)?, [7; 9]);
 
     assert_error!(rig.stream.scope(|s| s.stream().callback(|| panic_quietly())), CallbackPanicked);
+    rig.device.legacy_stream().callback(|| panic_quietly())?;
+    assert_error!(rig.device.legacy_stream().synchronize(), CallbackPanicked, "legacy");
+    rig.device.stream()?.callback(|| panic_quietly())?;
+    assert_error!(rig.device.synchronize(), CallbackPanicked);
     let pipeline = Pipeline::new(&rig.device).input(&[0u8; 9]);
     assert_error!(
         pipeline.run(|chunk| chunk.stream().callback(|| panic_quietly())),
         CallbackPanicked
     );
+    Ok(())
+}
+
+fn a_device_that_a_callback_dropped_holds_up_no_other(rig: &Rig) -> Result<()> {
+    let stalled = Device::builder().shuffle(None).open(DeviceSelector::Cpu)?.stream()?;
+    let (mut last, (open, opened)) = (stalled.device().zeros::<u8>(9)?, channel::<()>());
+    let (tell, told) = channel();
+    stalled.callback(move || tell.send(opened.recv_timeout(Duration::from_secs(20))).unwrap())?;
+    stalled.fill(&mut last, 1)?;
+    drop(stalled);
+    rig.stream.callback(move || drop(last))?;
+    rig.stream.synchronize()?;
+    open.send(()).unwrap();
+    assert_eq!(told.recv().unwrap(), Ok(()));
     Ok(())
 }

@@ -1,12 +1,11 @@
 //! A kernel fault reaches every waiter.
 
-use std::process::Command;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use gpuferry::{Device, Error, Kernel, Pipeline, Result};
 
-use crate::rig::{MIB, Rig, assert_error, panic_quietly};
+use crate::rig::{MIB, Rig, assert_error, is_alone, panic_quietly};
 
 crate::cases![
     a_fault_in_a_pipeline_reaches_every_waiter,
@@ -15,17 +14,9 @@ crate::cases![
 
 fn a_fault_in_a_pipeline_reaches_every_waiter(rig: &Rig) -> Result<()> {
     // A fault ruins a GPU's context for the whole process.
-    const ALONE: &str = "GPUFERRY_TEST_ALONE";
-    if rig.on_gpu() && std::env::var_os(ALONE).is_none() {
-        let child = Command::new(std::env::current_exe().unwrap())
-            .args(["--exact", &rig.case])
-            .env(ALONE, "1")
-            .output()
-            .unwrap();
-        assert!(
-            child.status.success() && String::from_utf8_lossy(&child.stdout).contains("1 passed"),
-            "{child:?}"
-        );
+    if rig.on_gpu() && !is_alone() {
+        let output = rig.run_alone(&[]);
+        assert!(output.contains("1 passed"), "{output}");
         return Ok(());
     }
 

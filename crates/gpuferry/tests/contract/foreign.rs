@@ -8,6 +8,7 @@ use crate::rig::{KIB, MIB, Rig, assert_error, assert_same, random};
 crate::cases![
     memory_that_others_pinned_is_copied_whole_or_in_part,
     the_current_context_stays,
+    streams_that_a_capture_involves_refuse_work,
     idle_device_memory_goes_back_to_the_others,
     registering_what_others_pinned_harms_nobody,
     a_cudarc_stream_and_buffer_can_be_borrowed,
@@ -87,6 +88,28 @@ fn idle_device_memory_goes_back_to_the_others(rig: &Rig) -> Result<()> {
     drop(buffer);
     rig.stream.synchronize()?;
     assert!(free() > before + bytes / 2, "{} of {bytes} came back", free() - before);
+    Ok(())
+}
+
+fn streams_that_a_capture_involves_refuse_work(rig: &Rig) -> Result<()> {
+    let _context = CudaContext::new(rig.device.info().ordinal.unwrap()).unwrap();
+    let theirs = result::stream::create(result::stream::StreamKind::Default).unwrap();
+    let (buffer, mode) =
+        (rig.device.zeros::<u8>(9)?, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL);
+    // SAFETY: their stream is live until the end, and the graph is ours to destroy.
+    unsafe {
+        let streams = [rig.device.legacy_stream(), rig.device.foreign_stream(theirs.cast())?];
+        result::stream::begin_capture(theirs, mode).unwrap();
+        for stream in &streams {
+            assert_error!(stream.download(&buffer), Unsupported, "capture");
+            assert_error!(stream.scope(|_| Ok(())), Unsupported, "capture");
+        }
+        result::graph::destroy(result::stream::end_capture(theirs).unwrap()).unwrap();
+        for stream in streams {
+            assert_eq!(stream.download(&buffer)?, [0; 9]);
+        }
+        result::stream::destroy(theirs).unwrap();
+    }
     Ok(())
 }
 

@@ -2,15 +2,19 @@
 
 use std::sync::Arc;
 
-use gpuferry::{Error, Result, Route};
+use gpuferry::{Device, Error, PinnedBuffer, Result, Route};
 
-use crate::rig::{MIB, RACE_SIZES, Rig, apply_affine, assert_error, assert_same, random};
+use crate::rig::{
+    MIB, RACE_SIZES, Rig, apply_affine, assert_error, assert_same, panic_quietly, random,
+};
 
 crate::cases![
     a_buffer_comes_back_on_any_thread,
     a_wait_is_for_its_copy_and_not_for_later_work,
     a_dropped_or_forgotten_upload_keeps_its_source,
     an_abandoned_buffer_is_released_after_its_copy,
+    a_users_drop_runs_in_no_drop_of_ours_and_may_panic,
+    abandoned_copies_do_not_use_up_the_budget,
     ordinary_memory_is_copied_within_the_call,
     a_refused_buffer_comes_back,
     one_buffer_goes_up_and_comes_down_on_four_streams,
@@ -69,6 +73,44 @@ fn an_abandoned_buffer_is_released_after_its_copy(rig: &Rig) -> Result<()> {
     assert!(!gate.open() || held > MIB);
     rig.stream.synchronize()?;
     assert_eq!(rig.device.memory_stats().pinned_in_use, 0);
+    Ok(())
+}
+
+fn a_users_drop_runs_in_no_drop_of_ours_and_may_panic(rig: &Rig) -> Result<()> {
+    struct Touchy(PinnedBuffer<u8>, #[allow(dead_code)] Arc<()>);
+    impl AsRef<[u8]> for Touchy {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    impl Drop for Touchy {
+        fn drop(&mut self) {
+            panic_quietly()
+        }
+    }
+    let (witness, mut buffer) = (Arc::new(()), rig.device.zeros::<u8>(9)?);
+    let sources = [rig.device.pinned_zeros(9)?, rig.device.pinned_zeros(9)?];
+    rig.delay(&rig.stream)?;
+    for source in sources {
+        drop(rig.stream.start_upload(Touchy(source, witness.clone()), &mut buffer)?);
+    }
+    rig.stream.record()?.synchronize()?;
+    drop(rig.stream.start_download(&buffer, vec![0; 9])?);
+    drop(buffer);
+    assert_eq!(Arc::strong_count(&witness), 3);
+    rig.stream.synchronize()?;
+    assert_eq!(Arc::strong_count(&witness), 1);
+    Ok(())
+}
+
+fn abandoned_copies_do_not_use_up_the_budget(rig: &Rig) -> Result<()> {
+    let device = rig.open(Device::builder().pinned_budget(8 * MIB))?;
+    let (stream, mut buffer) = (device.stream()?, device.zeros(MIB)?);
+    rig.delay(&stream)?;
+    for value in 0..20u8 {
+        drop(stream.start_upload(device.pinned_from(&vec![value; MIB])?, &mut buffer)?);
+    }
+    assert_same(&stream.download(&buffer)?, &vec![19; MIB]);
     Ok(())
 }
 

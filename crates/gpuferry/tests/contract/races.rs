@@ -1,12 +1,11 @@
 //! The race checker and the shuffle.
 
-use std::process::Command;
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
-use gpuferry::{Device, DeviceKind, DeviceSelector, Error, Kernel, Race, Result};
+use gpuferry::{Device, DeviceKind, DeviceSelector, Error, Kernel, Pipeline, Race, Result};
 
-use crate::rig::{self, MIB, Rig, assert_error};
+use crate::rig::{self, MIB, Rig, assert_error, is_alone};
 
 crate::cases![
     a_report_names_both_sides_and_the_missing_wait,
@@ -16,6 +15,9 @@ crate::cases![
     a_staged_copy_is_reported_as_the_users_call,
     a_release_counts_as_a_write,
     a_seed_picks_a_schedule_and_repeats_it,
+    a_seed_repeats_the_schedule_of_a_pipeline,
+    a_polling_program_is_not_starved,
+    a_race_that_no_call_returned_fails_the_test,
     one_variable_turns_the_checker_on,
 ];
 
@@ -51,9 +53,9 @@ fn a_report_names_both_sides_and_the_missing_wait(rig: &Rig) -> Result<()> {
         });
         let race = race.unwrap();
         assert_eq!(race.addresses, start + 200..start + 240);
-        assert_eq!([race.earlier.site.line(), race.later.site.line()], [line + 2, line + 3]);
-        let (first, second) = (race.earlier.site, race.later.site);
-        assert_eq!((first.file(), second.file()), (file!(), file!()));
+        assert_eq!([race.earlier.site.line, race.later.site.line], [line + 2, line + 3]);
+        let (first, second) = (&race.earlier.site, &race.later.site);
+        assert_eq!((&*first.file, &*second.file), (file!(), file!()));
         assert_eq!(
             race.to_string(),
             format!(
@@ -70,8 +72,7 @@ fn a_report_names_both_sides_and_the_missing_wait(rig: &Rig) -> Result<()> {
 }
 
 fn neither_timing_nor_housekeeping_hides_a_race(rig: &Rig) -> Result<()> {
-    let rig =
-        &Rig::new(Device::builder().check_races(true), DeviceSelector::Cpu, rig.case.clone())?;
+    let rig = &Rig::new(rig::checked(0).shuffle(None), DeviceSelector::Cpu, rig.case.clone())?;
     let (other, mut buffer) = (rig.device.stream()?, rig.stream.upload(&[0u32; 9])?);
     rig.stream.fill(&mut buffer, 1)?;
     let mut later = rig.device.zeros::<u8>(99)?;
@@ -144,7 +145,7 @@ fn a_staged_copy_is_reported_as_the_users_call(rig: &Rig) -> Result<()> {
     raw_write(rig, &other, buffer.slice(3 * MIB..)?.device_ptr(), 9)?;
     let (later, line) = (race_in(rig, || rig.stream.download(&buffer).map(drop)), line!());
     let later = later.unwrap().later;
-    assert_eq!((&*later.operation, later.site.line()), ("a download", line));
+    assert_eq!((&*later.operation, later.site.line), ("a download", line));
     assert_eq!(later.stream.unwrap(), rig.stream.name());
     Ok(())
 }
@@ -152,12 +153,16 @@ fn a_staged_copy_is_reported_as_the_users_call(rig: &Rig) -> Result<()> {
 fn a_release_counts_as_a_write(rig: &Rig) -> Result<()> {
     for seed in 0..8 {
         let rig = &fresh(rig, seed)?;
-        let (buffer, line) = (rig.stream.upload(&[0u32; 9])?, line!());
+        let (mut buffer, line) = (rig.stream.upload(&[0u32; 9])?, line!());
+        if seed >= 4 {
+            // The release then waits for this fill, and so takes place after the next wait.
+            rig.stream.fill(&mut buffer, 1)?;
+        }
         raw_write(rig, &rig.stream, buffer.device_ptr(), 9)?;
         std::thread::sleep(Duration::from_millis(seed % 2));
         drop(buffer);
         let race = race_in(rig, || Ok(())).unwrap();
-        assert_eq!((&*race.later.operation, race.later.site.line()), ("the release", line));
+        assert_eq!((&*race.later.operation, race.later.site.line), ("the release", line));
         assert!(race.to_string().contains("before the buffer is dropped"));
     }
     Ok(())
@@ -188,13 +193,63 @@ fn a_seed_picks_a_schedule_and_repeats_it(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
+fn a_seed_repeats_the_schedule_of_a_pipeline(rig: &Rig) -> Result<()> {
+    let schedule = |seed| -> Result<Vec<(usize, usize)>> {
+        let (rig, (tell, told)) = (fresh(rig, seed)?, channel());
+        let (streams, mut ordinary) = (rig.streams()?, vec![0u32; MIB / 4]);
+        let pinned = rig.device.pinned_from(&ordinary)?;
+        Pipeline::new(&rig.device)
+            .in_place(&mut ordinary)
+            .input(&pinned)
+            .chunk_rows(MIB / 32)
+            .run(|chunk| {
+                [chunk.stream(), &streams[0], &streams[2]].iter().enumerate().try_for_each(
+                    |(index, stream)| {
+                        let (tell, step) = (tell.clone(), chunk.index());
+                        stream.callback(move || tell.send((index, step)).unwrap())
+                    },
+                )
+            })?;
+        rig.device.synchronize().map(|()| told.try_iter().collect())
+    };
+    for seed in 0..8 {
+        let first = schedule(seed)?;
+        (0..4).try_for_each(|_| schedule(seed).map(|again| assert_eq!(again, first)))?;
+    }
+    Ok(())
+}
+
+fn a_polling_program_is_not_starved(rig: &Rig) -> Result<()> {
+    let (other, (tell, told)) = (rig.device.stream()?, channel());
+    let gate = rig.gate(&rig.stream)?;
+    while rig.stream.is_idle()? || told.try_recv().is_err() {
+        let tell = tell.clone();
+        other.callback(move || tell.send(()).unwrap_or_default())?;
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    gate.open();
+    Ok(())
+}
+
+fn a_race_that_no_call_returned_fails_the_test(rig: &Rig) -> Result<()> {
+    if !is_alone() {
+        let output = rig.run_alone(&[]);
+        assert!(output.contains("1 failed") && output.contains("the missing wait"), "{output}");
+        return Ok(());
+    }
+    let rig = fresh(rig, 0)?;
+    let mut buffer = rig.device.zeros::<u32>(9)?;
+    rig.stream.fill(&mut buffer, 1)?;
+    raw_write(&rig, &rig.device.stream()?, buffer.device_ptr(), 9)
+}
+
 fn one_variable_turns_the_checker_on(rig: &Rig) -> Result<()> {
     assert_error!(rig::checked(0).open(DeviceSelector::Cuda(0)), Unsupported, "CPU device");
-    if std::env::var_os("GPUFERRY_CHECK").is_none() {
-        let mut child = Command::new(std::env::current_exe().unwrap());
-        child.args(["--exact", &rig.case]).env("GPUFERRY_CHECK", "1").env_remove("GPUFERRY_DEVICE");
-        let output = child.output().unwrap();
-        assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+    if !is_alone() {
+        let output = rig.run_alone(&[("GPUFERRY_CHECK", "1"), ("GPUFERRY_DEVICE", "")]);
+        assert!(output.contains("1 passed"), "{output}");
+        let output = rig.run_alone(&[("GPUFERRY_CHECK", "1"), ("GPUFERRY_DEVICE", "0")]);
+        assert!(output.contains("unset one of them"), "{output}");
         return Ok(());
     }
     assert_eq!(Device::auto()?.info().kind, DeviceKind::Cpu);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gpuferry::{Error, Pipeline, Result};
 
-use crate::rig::{MIB, Rig, assert_error, assert_same, panic_quietly, random, tripled};
+use crate::rig::{MIB, Rig, assert_same, panic_quietly, random, tripled};
 
 crate::cases![
     raw_work_is_ordered_at_both_ends_even_if_it_fails,
@@ -58,7 +58,7 @@ fn a_foreign_buffer_keeps_its_owner_until_its_work_has_ended(rig: &Rig) -> Resul
     let second = theirs.slice(1..)?.device_ptr();
     // SAFETY: the range lies in the owner's memory, which nothing else uses.
     let wrapped =
-        unsafe { rig.device.foreign_buffer::<u32>(second, MIB - 1, (theirs, witness.clone())) }?;
+        unsafe { rig.device.foreign_buffer::<u32, _>(second, MIB - 1, (theirs, witness.clone())) }?;
     let gate = rig.gate(&rig.stream)?;
     let download = rig.stream.start_download(&wrapped, result)?;
     drop(wrapped);
@@ -73,14 +73,15 @@ fn a_foreign_buffer_keeps_its_owner_until_its_work_has_ended(rig: &Rig) -> Resul
 fn a_stray_pointer_is_refused(rig: &Rig) -> Result<()> {
     let (buffer, host) = (rig.device.zeros::<u32>(9)?, [0u32; 9]);
     // SAFETY: no work is queued on any result.
-    let wrap = |address, len| unsafe { rig.device.foreign_buffer::<u32>(address, len, ()) };
+    let wrap = |address, len| unsafe { rig.device.foreign_buffer::<u32, _>(address, len, "owner") };
     let start = buffer.device_ptr();
     assert!(wrap(0, 0)?.is_empty());
     let on_gpu = [(host.as_ptr() as u64, 9), (start, 1 << 44)].into_iter().filter(|_| rig.on_gpu());
     for (address, len) in
         [(0, 1), (start + 1, 1), (u64::MAX - 3, 2), (start, usize::MAX)].into_iter().chain(on_gpu)
     {
-        assert_error!(wrap(address, len), InvalidArgument);
+        let refusal = wrap(address, len).unwrap_err().into_parts();
+        assert!(matches!(refusal, (Error::InvalidArgument { .. }, Some("owner"))), "{refusal:?}");
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ use crate::rig::{KIB, MIB, Rig, assert_error, assert_same, random};
 crate::cases![
     registered_memory_is_copied_directly_and_comes_back,
     a_scope_registers_until_its_end,
+    scopes_share_a_registration_until_the_last_ends,
     overlapping_ranges_are_shared_or_refused,
     the_neighbours_of_a_registered_range_are_copied_right,
     a_read_only_mapping_can_be_registered,
@@ -48,6 +49,16 @@ fn a_scope_registers_until_its_end(rig: &Rig) -> Result<()> {
     assert_error!(failed, User);
     assert_eq!(rig.stream.copy(&values, &mut buffer)?.route, Route::Staged);
     assert_eq!(rig.device.memory_stats().pinned_in_use, 0);
+    Ok(())
+}
+
+fn scopes_share_a_registration_until_the_last_ends(rig: &Rig) -> Result<()> {
+    let (values, mut buffer) = (random::<u8>(MIB, 5), rig.device.zeros(MIB)?);
+    let report = rig.stream.scope(|outer| {
+        rig.stream.scope(|inner| inner.register(&values).and(outer.register(&values)))?;
+        outer.copy(&values, &mut buffer)
+    })?;
+    assert_eq!((report.route, rig.device.memory_stats().pinned_in_use), (Route::Pinned, 0));
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! What the cases share: a device, data, and kernels that run on either kind.
 
+use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
@@ -68,6 +69,18 @@ impl Rig {
     /// A device of the same kind, with other settings.
     pub fn open(&self, builder: DeviceBuilder) -> Result<Device> {
         builder.open(self.selector)
+    }
+
+    /// Runs this case in a process of its own, where `is_alone`, and gives all that it printed.
+    pub fn run_alone(&self, variables: &[(&str, &str)]) -> String {
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        let output = child
+            .args(["--exact", &self.case])
+            .env(ALONE, "1")
+            .envs(variables.iter().copied())
+            .output()
+            .unwrap();
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into()
     }
 
     /// A stream of each kind that may be shared between threads.
@@ -162,7 +175,13 @@ impl Rig {
 
 /// Settings for a CPU device that shuffles its work and checks for races.
 pub fn checked(seed: u64) -> DeviceBuilder {
-    Device::builder().check_races(true).shuffle(seed)
+    Device::builder().check_races(true).shuffle(Some(seed))
+}
+
+const ALONE: &str = "GPUFERRY_TEST_ALONE";
+
+pub fn is_alone() -> bool {
+    std::env::var_os(ALONE).is_some()
 }
 
 /// Whether a tool such as `compute-sanitizer` makes calls wait that otherwise wouldn't.

@@ -1,6 +1,9 @@
 //! Each kind of stream orders as CUDA says.
 
-use gpuferry::{Error, Result, Stream, StreamKind};
+use std::cell::RefCell;
+use std::sync::mpsc::{Sender, channel};
+
+use gpuferry::{DeviceBuffer, Error, PerThreadStream, Result, Stream, StreamKind};
 
 use crate::rig::{MIB, RACE_SIZES, Rig, assert_error, assert_same};
 
@@ -10,6 +13,7 @@ crate::cases![
     a_blocking_copy_takes_its_turn_by_every_route,
     other_pairs_of_streams_are_independent,
     each_thread_has_a_default_stream_of_its_own,
+    a_per_thread_stream_works_in_a_threads_destructors,
     a_per_thread_stream_refuses_other_threads,
     a_borrowed_handle_keeps_its_kind_and_its_stream,
     waits_and_queries_do_not_hold_up_the_host,
@@ -90,7 +94,7 @@ fn other_pairs_of_streams_are_independent(rig: &Rig) -> Result<()> {
 
 fn each_thread_has_a_default_stream_of_its_own(rig: &Rig) -> Result<()> {
     let (ours, mut buffer) = (rig.device.per_thread_stream(), rig.stream.upload(&[0u8; 9])?);
-    let on_another_thread = |buffer: &gpuferry::DeviceBuffer<u8>| {
+    let on_another_thread = |buffer: &DeviceBuffer<u8>| {
         std::thread::scope(|scope| {
             scope.spawn(|| rig.device.per_thread_stream().download(buffer)).join().unwrap()
         })
@@ -111,6 +115,25 @@ fn each_thread_has_a_default_stream_of_its_own(rig: &Rig) -> Result<()> {
     };
     std::thread::scope(|scope| scope.spawn(fill).join().unwrap())?;
     assert_eq!(ours.download(&buffer)?, [8; 9]);
+    Ok(())
+}
+
+fn a_per_thread_stream_works_in_a_threads_destructors(rig: &Rig) -> Result<()> {
+    struct Farewell(PerThreadStream, DeviceBuffer<u8>, Sender<Result<Vec<u8>>>);
+    impl Drop for Farewell {
+        fn drop(&mut self) {
+            self.2.send(self.0.download(&self.1)).unwrap();
+        }
+    }
+    thread_local!(static FAREWELL: RefCell<Option<Farewell>> = const { RefCell::new(None) });
+    let (device, (tell, told)) = (rig.device.clone(), channel());
+    let thread = std::thread::spawn(move || {
+        // Made before the device's own thread-local, and so destroyed after it.
+        FAREWELL.set(Some(Farewell(device.per_thread_stream(), device.zeros(3)?, tell)));
+        device.per_thread_stream().synchronize()
+    });
+    thread.join().unwrap()?;
+    assert_eq!(told.recv().unwrap()?, [0; 3]);
     Ok(())
 }
 

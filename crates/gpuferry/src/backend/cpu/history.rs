@@ -14,7 +14,7 @@ use rangemap::RangeMap;
 
 use super::clock::{Clock, Step};
 use crate::backend::Access;
-use crate::race::{Race, RaceAccess};
+use crate::race::{CallSite, Race, RaceAccess};
 
 /// An operation, as a report shows it.
 #[derive(Debug, PartialEq, Eq)]
@@ -76,7 +76,7 @@ fn report(mut sides: [(&Actor, Access); 2], shared: Range<usize>) -> Arc<Race> {
     let [earlier, later] = sides.map(|(actor, access)| RaceAccess {
         operation: actor.operation.clone(),
         stream: actor.stream.as_deref().map(String::from),
-        site: actor.site,
+        site: CallSite { file: actor.site.file().into(), line: actor.site.line() },
         writes: access == Access::Write,
     });
     Arc::new(Race { earlier, later, addresses: shared.start as u64..shared.end as u64 })

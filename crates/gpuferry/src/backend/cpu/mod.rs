@@ -18,6 +18,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use self::clock::Clock;
+use self::history::Actor;
 use self::monitor::Monitor;
 use self::streams::Streams;
 use self::thread::Mark;
@@ -70,10 +72,17 @@ pub(crate) struct Cpu {
     urgent_streams: AtomicUsize,
     next_event: AtomicUsize,
     events: Mutex<HashMap<EventHandle, Arc<Mark>>>,
-    /// Mappings, since a heap would fragment around blocks this large. Each has the call that made it.
-    allocations: Mutex<HashMap<usize, (Pages, &'static Location<'static>)>>,
+    allocations: Mutex<HashMap<usize, Allocation>>,
     pinned: PinnedRanges,
     pin_limit: usize,
+}
+
+struct Allocation {
+    /// A mapping, since a heap would fragment around blocks this large.
+    pages: Pages,
+    made_at: &'static Location<'static>,
+    /// For the race checker: its drop, and what that came after.
+    release: Option<(Arc<Actor>, Clock)>,
 }
 
 impl Cpu {
@@ -131,8 +140,12 @@ impl Cpu {
     }
 
     fn query(&self, marks: &[Arc<Mark>]) -> Result<bool> {
-        self.streams.lock().demand(marks);
-        if marks.iter().any(|mark| mark.passed.get().is_none()) {
+        let shuffler = self.streams.lock().shuffler();
+        let has_passed = |mark: &Arc<Mark>| {
+            let now = || mark.passed.get().is_some();
+            shuffler.as_ref().map_or_else(now, |shuffler| shuffler.query(mark.step, now))
+        };
+        if !marks.iter().all(has_passed) {
             return Ok(false);
         }
         self.streams.lock().learn(marks);
@@ -140,17 +153,30 @@ impl Cpu {
     }
 
     /// Allocating and freeing count as writes.
-    fn write_as_host(
-        &self,
-        operation: &str,
-        pages: &Pages,
-        site: &'static Location<'static>,
-    ) -> Result<()> {
-        let acting = self.streams.lock().act_as_host(operation, site);
+    fn write_as_host(&self, acting: Option<(Arc<Actor>, Clock)>, pages: &Pages) -> Result<()> {
         let range = span(pages.as_ptr().addr(), pages.len());
         acting.map_or(Ok(()), |(actor, clock)| {
             self.monitor.admit(&actor, &clock, range, Access::Write)
         })
+    }
+}
+
+/// A test that ends before any call has returned its race has to fail all the same.
+impl Drop for Cpu {
+    fn drop(&mut self) {
+        let streams = self.streams.get_mut();
+        if streams.checks_races() && !std::thread::panicking() {
+            let (ends, monitor) = (streams.ends(|_, _| true), self.monitor.clone());
+            streams.demand(&ends);
+            callback::tear_down(move || {
+                for end in ends {
+                    end.passed.wait();
+                }
+                if let Some(race) = monitor.untold_race() {
+                    panic!("{race}");
+                }
+            });
+        }
     }
 }
 
@@ -164,13 +190,18 @@ impl Backend for Cpu {
     }
 
     fn free_memory(&self) -> Result<usize> {
-        let allocated = self.allocations.lock().values().map(|(pages, _)| pages.len()).sum();
+        let allocated =
+            self.allocations.lock().values().map(|allocation| allocation.pages.len()).sum();
         Ok(self.info.total_memory.saturating_sub(allocated))
     }
 
     fn synchronize(&self) -> Result<()> {
         let ends = self.streams.lock().ends(|_, _| true);
         self.wait_for(&ends)
+    }
+
+    fn race_found(&self) -> Result<()> {
+        if self.monitor.has_race() { self.monitor.check() } else { Ok(()) }
     }
 
     fn urgent_streams(&self) -> &AtomicUsize {
@@ -263,19 +294,35 @@ impl Backend for Cpu {
             .then(|| Pages::new(bytes).ok())
             .flatten()
             .ok_or(Error::OutOfDeviceMemory { requested: bytes, free })?;
-        let site = Origin::current().site;
-        self.write_as_host("the allocation", &pages, site)?;
+        let made_at = Origin::current().site;
+        let acting = self.streams.lock().act_as_host("the allocation", made_at);
+        self.write_as_host(acting, &pages)?;
         // SAFETY: the pages are this long, and ours alone.
         unsafe { pages.as_ptr().write_bytes(JUNK, bytes) };
         let address = pages.as_ptr().expose_provenance();
-        self.allocations.lock().insert(address, (pages, site));
+        self.allocations.lock().insert(address, Allocation { pages, made_at, release: None });
 
         Ok(address)
     }
 
+    fn retire(&self, address: usize, after: &mut dyn Iterator<Item = EventHandle>) {
+        if let Some(Allocation { made_at, release, .. }) = self.allocations.lock().get_mut(&address)
+        {
+            *release = self.streams.lock().act_as_host("the release", made_at);
+            if let Some((_, clock)) = release {
+                after
+                    .filter_map(|event| self.mark_of(event))
+                    .for_each(|mark| clock.join(&mark.clock));
+            }
+        }
+    }
+
     unsafe fn free(&self, address: usize, _bytes: usize) {
-        let Some((pages, site)) = self.allocations.lock().remove(&address) else { return };
-        if self.write_as_host("the release", &pages, site).is_err() {
+        let Some(Allocation { pages, release, .. }) = self.allocations.lock().remove(&address)
+        else {
+            return;
+        };
+        if self.write_as_host(release, &pages).is_err() {
             // The other side of the race may be running.
             std::mem::forget(pages);
         }

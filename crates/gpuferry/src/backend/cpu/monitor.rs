@@ -1,7 +1,6 @@
 //! Whether the CPU device may go on: its first fault, and the history that reveals a race.
 #![forbid(unsafe_code)]
 
-use std::io::Write;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -10,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::clock::Clock;
 use super::history::{Actor, History};
-use crate::backend::Access;
+use crate::backend::{Access, callback};
 use crate::error::{Error, Result};
 
 #[derive(Default)]
@@ -28,8 +27,17 @@ impl Monitor {
 
     pub(super) fn check(&self) -> Result<()> {
         let Some(fault) = self.fault.get() else { return Ok(()) };
-        self.told.store(true, Ordering::Relaxed);
+        self.told.fetch_or(!callback::is_tearing_down(), Ordering::Relaxed);
         Err(fault.clone())
+    }
+
+    pub(super) fn has_race(&self) -> bool {
+        matches!(self.fault.get(), Some(Error::Race(_)))
+    }
+
+    /// A race that no call has returned.
+    pub(super) fn untold_race(&self) -> Option<&Error> {
+        self.fault.get().filter(|_| self.has_race() && !self.told.load(Ordering::Relaxed))
     }
 
     pub(super) fn fail(&self, cause: String) {
@@ -47,15 +55,5 @@ impl Monitor {
     ) -> Result<()> {
         let added = self.history.lock().add(actor, clock, range, access);
         added.map_err(|race| self.fault.get_or_init(|| Error::Race(race)).clone())
-    }
-}
-
-impl Drop for Monitor {
-    fn drop(&mut self) {
-        if let Some(race @ Error::Race(_)) = self.fault.get()
-            && !*self.told.get_mut()
-        {
-            let _ = writeln!(std::io::stderr(), "gpuferry: after the last call, {race}");
-        }
     }
 }

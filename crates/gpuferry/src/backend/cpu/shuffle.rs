@@ -9,16 +9,17 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use parking_lot::Mutex;
 
 use super::clock::Step;
+use crate::host::backoff::Backoff;
 
 /// A program may wait for a callback by its own means, and a kernel may wait for the program. So
 /// after this long with no progress at all, operations go on out of turn.
-const PATIENCE: Duration = Duration::from_millis(250);
+const PATIENCE: Duration = Duration::from_millis(500);
 /// One operation in this many is let go at once, so that some run before the next are queued.
 const EAGER_SHARE: u8 = 8;
 
@@ -30,6 +31,8 @@ pub(super) struct Shuffler {
     state: Mutex<State>,
     /// Counts the operations that were queued, and those that have ended.
     progress: AtomicU64,
+    /// Counts only those that have ended.
+    ends: AtomicU64,
 }
 
 struct State {
@@ -56,12 +59,17 @@ pub(super) struct Turn {
 impl Shuffler {
     pub(super) fn new(seed: u64) -> Arc<Self> {
         let state = State { held: BTreeMap::new(), last_let_go: channel().1 };
-        Arc::new(Self { seed, state: Mutex::new(state), progress: AtomicU64::new(0) })
+        Arc::new(Self {
+            seed,
+            state: Mutex::new(state),
+            progress: AtomicU64::new(0),
+            ends: AtomicU64::new(0),
+        })
     }
 
     /// Everything in `after` was held before this.
     pub(super) fn hold(self: &Arc<Self>, step: Step, after: Vec<Step>) -> Turn {
-        // Drawn from the step alone, since staging queues its copies at moments that vary.
+        // Drawn from the step alone, so that a change to one stream's work leaves the others' keys.
         let mix = |seed, part| Rng::with_seed(seed).u64(..) ^ part;
         let mut random = Rng::with_seed(mix(mix(self.seed, step.stream as u64), step.number));
         let ((running, ended), (tell, told)) = (channel(), channel());
@@ -80,15 +88,33 @@ impl Shuffler {
         while state.holds(step) && state.let_one_go() {}
     }
 
-    /// `None` if the sender is gone, or nothing happens any more.
-    fn receive<T>(&self, channel: &Receiver<T>) -> Option<T> {
-        loop {
-            let seen = self.progress.load(Ordering::Relaxed);
-            match channel.recv_timeout(PATIENCE) {
-                Err(RecvTimeoutError::Timeout) if self.progress.load(Ordering::Relaxed) != seen => {
-                }
-                received => return received.ok(),
+    /// Answers a query about an operation so that timing has no say. If it is held, the answer is no,
+    /// and one operation is let go. Otherwise this waits until `has_ended`, or until patience is out.
+    pub(super) fn query(&self, step: Step, has_ended: impl Fn() -> bool) -> bool {
+        let mut state = self.state.lock();
+        if state.holds(step) {
+            state.let_one_go();
+            return false;
+        }
+        drop(state);
+        let poll = || {
+            let (since, backoff) = (Instant::now(), Backoff::new());
+            while !has_ended() && since.elapsed() < PATIENCE {
+                backoff.pause();
             }
+            has_ended().then_some(())
+        };
+        patiently(&self.ends, poll).is_some()
+    }
+}
+
+/// Repeats an attempt that takes up to `PATIENCE`, for as long as `progress` keeps changing.
+fn patiently<T>(progress: &AtomicU64, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    loop {
+        let seen = progress.load(Ordering::Relaxed);
+        let outcome = attempt();
+        if outcome.is_some() || progress.load(Ordering::Relaxed) == seen {
+            return outcome;
         }
     }
 }
@@ -115,17 +141,23 @@ impl State {
 
 impl Turn {
     pub(super) fn wait(&self) {
-        let predecessor = self.shuffler.receive(&self.predecessor).or_else(|| {
+        let told =
+            patiently(&self.shuffler.progress, || self.predecessor.recv_timeout(PATIENCE).ok());
+        let predecessor = told.or_else(|| {
             let mut state = self.shuffler.state.lock();
             while state.let_one_go() {}
             self.predecessor.try_recv().ok()
         });
-        predecessor.and_then(|ended| self.shuffler.receive(&ended));
+        if let Some(ended) = predecessor {
+            let has_ended = || ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Disconnected);
+            patiently(&self.shuffler.ends, || has_ended().then_some(()));
+        }
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
         self.shuffler.progress.fetch_add(1, Ordering::Relaxed);
+        self.shuffler.ends.fetch_add(1, Ordering::Relaxed);
     }
 }

@@ -1,10 +1,11 @@
 //! The CPU device's streams, and CUDA's rules for what each operation comes after.
 #![forbid(unsafe_code)]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::panic::Location;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, OnceLock, Weak};
+use std::thread::ThreadId;
 
 use super::Checks;
 use super::clock::{Clock, HOST, Step};
@@ -19,21 +20,22 @@ use crate::error::{Error, Result};
 const LEGACY: usize = StreamHandle::LEGACY.0;
 
 thread_local! {
-    /// Identifies a thread, and shows when it has ended.
+    /// Shows when a thread is ending.
     static THIS_THREAD: Arc<()> = Arc::default();
 }
 
 pub(super) struct Streams {
     monitor: Arc<Monitor>,
     shuffler: Option<Arc<Shuffler>>,
-    /// What the host has waited for, if races are checked. All its threads count as one, since how
+    checks_races: bool,
+    /// What the host has waited for, if there are any checks. All its threads count as one, since how
     /// they tell each other can't be seen from here.
     host: Option<Clock>,
     calls: u64,
     last_id: usize,
     /// Destroyed streams stay until nothing more can be learned from them.
     streams: BTreeMap<usize, Stream>,
-    per_thread: Vec<(Weak<()>, usize)>,
+    per_thread: HashMap<ThreadId, (usize, Weak<()>)>,
 }
 
 struct Stream {
@@ -49,11 +51,12 @@ impl Streams {
         Self {
             monitor,
             shuffler: checks.shuffle.map(Shuffler::new),
-            host: checks.races.then(Clock::default),
+            checks_races: checks.races,
+            host: (checks != Checks::default()).then(Clock::default),
             calls: 0,
             last_id: StreamHandle::PER_THREAD.0,
             streams: BTreeMap::new(),
-            per_thread: Vec::new(),
+            per_thread: HashMap::new(),
         }
     }
 
@@ -87,19 +90,15 @@ impl Streams {
         match handle {
             StreamHandle::LEGACY => self.start(LEGACY, LEGACY_NAME, blocking),
             StreamHandle::PER_THREAD => {
-                let this =
-                    THIS_THREAD.try_with(Arc::downgrade).map_err(|_| Error::WrongThread {})?;
-                if let Some(&(_, id)) =
-                    self.per_thread.iter().find(|(owner, _)| owner.ptr_eq(&this))
-                {
+                let this = std::thread::current().id();
+                if let Some(&(id, _)) = self.per_thread.get(&this) {
                     return Ok(id);
                 }
-                let ended = self.per_thread.extract_if(.., |(owner, _)| owner.strong_count() == 0);
-                for (_, id) in ended.collect::<Vec<_>>() {
-                    self.destroy(id);
-                }
-                self.create(PER_THREAD_NAME, blocking)
-                    .inspect(|&id| self.per_thread.push((this, id)))
+                self.destroy_orphans();
+                let (id, alive) =
+                    (self.create(PER_THREAD_NAME, blocking)?, THIS_THREAD.try_with(Arc::downgrade));
+                self.per_thread.insert(this, (id, alive.unwrap_or_default()));
+                Ok(id)
             }
             StreamHandle(other) => Err(Error::invalid(
                 "stream",
@@ -107,6 +106,18 @@ impl Streams {
                     "{other:#x} is no live stream of this CPU device; pass what Stream::as_raw gave, and keep that stream"
                 ),
             )),
+        }
+    }
+
+    /// Destroys the default streams of threads that are ending. Such a thread may still run its
+    /// destructors, and wait for its stream there, so a stream with unsettled work stays.
+    fn destroy_orphans(&mut self) {
+        for (thread, (id, alive)) in self.per_thread.clone() {
+            if alive.strong_count() == 0 && self.ends_of(id).iter().all(|end| self.is_settled(end))
+            {
+                self.per_thread.remove(&thread);
+                self.destroy(id);
+            }
         }
     }
 
@@ -148,7 +159,7 @@ impl Streams {
             clock.include(step);
         }
         let (describe, work) = work.unzip();
-        let actor = describe.filter(|_| self.host.is_some()).map(|describe| {
+        let actor = describe.filter(|_| self.checks_races).map(|describe| {
             let Origin { site, stream } = Origin::current();
             let stream = Some(self.name_of(stream, id));
             self.calls += 1;
@@ -185,7 +196,7 @@ impl Streams {
         operation: &str,
         site: &'static Location<'static>,
     ) -> Option<(Arc<Actor>, Clock)> {
-        let host = self.host.as_mut()?;
+        let host = self.host.as_mut().filter(|_| self.checks_races)?;
         self.calls += 1;
         let step = Step { stream: HOST, number: self.calls };
         host.include(step);
@@ -194,7 +205,15 @@ impl Streams {
         Some((Arc::new(actor), host.clone()))
     }
 
-    /// Says that the host waits for these marks, or asks about them.
+    pub(super) fn checks_races(&self) -> bool {
+        self.checks_races
+    }
+
+    pub(super) fn shuffler(&self) -> Option<Arc<Shuffler>> {
+        self.shuffler.clone()
+    }
+
+    /// Says that the host waits for these marks.
     pub(super) fn demand(&self, marks: &[Arc<Mark>]) {
         if let Some(shuffler) = &self.shuffler {
             marks.iter().for_each(|mark| shuffler.let_go_through(mark.step));
@@ -209,7 +228,7 @@ impl Streams {
     }
 
     /// Whether a mark is passed, as far as may be known without waiting. If timing could teach the
-    /// host anything, it would hide races.
+    /// host anything, it would hide races, and change a seed's schedule.
     pub(super) fn is_settled(&self, mark: &Mark) -> bool {
         self.host.as_ref().map_or(mark.passed.get().is_some(), |host| host.covers(mark.step))
     }

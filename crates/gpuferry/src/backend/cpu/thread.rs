@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 /// The end of one task.
 pub(super) struct Mark {
     pub(super) step: Step,
-    /// What the task comes after, itself included. It is empty unless races are checked.
+    /// What the task comes after, itself included. It is empty if there are no checks.
     pub(super) clock: Clock,
     pub(super) passed: OnceLock<Instant>,
 }

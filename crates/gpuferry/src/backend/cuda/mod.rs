@@ -120,6 +120,13 @@ impl Backend for Cuda {
         driver.is_ready("cuStreamQuery", unsafe { (driver.cuStreamQuery)(stream.0) })
     }
 
+    fn is_captured(&self, stream: StreamHandle) -> bool {
+        let mut capturing = 0;
+        // SAFETY: the handle is live, and the call writes one integer.
+        let asked = unsafe { in_context!(self, cuStreamIsCapturing(stream.0, &mut capturing)) };
+        capturing != 0 || matches!(asked, Err(Error::Driver { code: table::CAPTURE_IMPLICIT, .. }))
+    }
+
     fn add_callback(&self, stream: StreamHandle, callback: Callback) -> Result<()> {
         let _current = self.context.enter()?;
         streams::add_callback(self.context.driver, stream.0, callback)

@@ -21,6 +21,7 @@ pub(super) const UNSUPPORTED_PTX_VERSION: Status = 222;
 pub(super) const NOT_FOUND: Status = 500;
 pub(super) const NOT_READY: Status = 600;
 pub(super) const ALREADY_REGISTERED: Status = 712;
+pub(super) const CAPTURE_IMPLICIT: Status = 906;
 /// After one of these the context runs nothing more. `cuda.h` says so of most. We assume it of a
 /// driver that is shutting down (4), a destroyed context (709) and hardware errors (214, 220).
 pub(super) const STICKY: &[Status] =
@@ -132,6 +133,7 @@ entry_points!(Driver {
     cuStreamGetCtx(Handle, *mut Handle);
     cuStreamGetFlags(Handle, *mut c_uint);
     cuStreamGetPriority(Handle, *mut c_int);
+    cuStreamIsCapturing(Handle, *mut c_int);
     cuStreamQuery(Handle);
     cuStreamAddCallback(Handle, unsafe extern "C" fn(Handle, Status, *mut c_void), *mut c_void, c_uint);
     cuStreamSynchronize(Handle);
