@@ -55,6 +55,20 @@ pub enum Error {
     #[non_exhaustive]
     WrongThread {},
 
+    /// A call was made from a host callback, or from a closure kernel.
+    #[error(
+        "gpuferry can't be called from a stream's callback or from a kernel; make the call before or after"
+    )]
+    #[non_exhaustive]
+    InCallback {},
+
+    /// Another library is capturing a graph on this stream, or on one that it takes turns with.
+    #[error(
+        "a graph capture involves this stream; wait for the capture's end, or use a stream from Device::stream"
+    )]
+    #[non_exhaustive]
+    StreamCaptured {},
+
     /// The device has too little free memory.
     #[error(
         "the device can't allocate {requested} bytes, with {free} free; drop other buffers, or move the data in chunks with a Pipeline"

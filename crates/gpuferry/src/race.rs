@@ -14,7 +14,7 @@ pub struct Race {
     pub earlier: RaceAccess,
     /// The access whose call came second.
     pub later: RaceAccess,
-    /// Addresses that both touch.
+    /// Addresses that both touch. There may be more.
     pub addresses: Range<u64>,
 }
 

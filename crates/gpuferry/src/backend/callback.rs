@@ -37,10 +37,7 @@ pub(super) fn run<R>(body: impl FnOnce() -> R) -> R {
 
 pub(crate) fn forbid() -> Result<()> {
     if INSIDE.get() {
-        return Err(Error::Unsupported {
-            what: "calling gpuferry from code that a stream runs",
-            remedy: "make the call before or after",
-        });
+        return Err(Error::InCallback {});
     }
     Ok(())
 }

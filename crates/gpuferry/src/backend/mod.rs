@@ -14,6 +14,7 @@ use std::ffi::CStr;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
+use std::thread::ThreadId;
 use std::time::Duration;
 
 use crate::error::{Error, Result};
@@ -30,6 +31,9 @@ impl StreamHandle {
     /// It means another stream on each thread.
     pub(crate) const PER_THREAD: Self = Self(2);
 }
+
+/// The same for every value that means one stream: its handle, and the thread of a per-thread one.
+pub(crate) type StreamKey = (StreamHandle, Option<ThreadId>);
 
 pub(crate) const LEGACY_NAME: &str = "legacy default stream";
 pub(crate) const PER_THREAD_NAME: &str = "per-thread default stream";
@@ -133,10 +137,8 @@ pub(crate) trait Backend: Send + Sync {
     /// Waits for all work on the device, that of other libraries too.
     fn synchronize(&self) -> Result<()>;
 
-    /// The error of a race that is known by now, on a device that looks for them.
-    fn race_found(&self) -> Result<()> {
-        Ok(())
-    }
+    /// Ends a wait of the user's: completes the frees so far, and returns any race that they showed.
+    fn finish_frees(&self) -> Result<()>;
 
     /// How many urgent streams exist. It is kept here since all devices of one GPU share its link.
     fn urgent_streams(&self) -> &AtomicUsize;

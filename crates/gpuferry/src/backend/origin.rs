@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::panic::Location;
 
-use super::StreamHandle;
+use super::StreamKey;
 
 thread_local! {
     static CURRENT: Cell<Option<Origin>> = const { Cell::new(None) };
@@ -14,7 +14,7 @@ thread_local! {
 pub(crate) struct Origin {
     pub(crate) site: &'static Location<'static>,
     /// The stream that the user named, which may not be the one that does the work.
-    pub(crate) stream: Option<StreamHandle>,
+    pub(crate) stream: Option<StreamKey>,
 }
 
 /// Restores the origin from before when dropped.
@@ -23,7 +23,7 @@ pub(crate) struct Serving(Option<Origin>);
 
 impl Origin {
     #[track_caller]
-    pub(crate) fn caller(stream: Option<StreamHandle>) -> Self {
+    pub(crate) fn caller(stream: Option<StreamKey>) -> Self {
         Self { site: Location::caller(), stream }
     }
 

@@ -14,7 +14,7 @@ use bytemuck::Pod;
 use parking_lot::Mutex;
 
 pub use self::builder::DeviceBuilder;
-pub(crate) use self::panics::{CallbackPanics, StreamKey};
+pub(crate) use self::panics::CallbackPanics;
 pub use self::selector::DeviceSelector;
 use crate::backend::origin::Origin;
 use crate::backend::{SharedBackend, callback, cuda};
@@ -139,7 +139,7 @@ impl Device {
     /// Releases what a wait has shown to be unused. No lock may be held.
     pub(crate) fn after_wait(&self) -> Result<()> {
         self.shared.memory.tidy_fully();
-        self.shared.backend.race_found()
+        self.shared.backend.finish_frees()
     }
 
     /// Makes an attempt to pin, and another once the buffers of abandoned copies have come free.
@@ -227,6 +227,14 @@ impl Device {
         self.shared.pinned.trim();
         self.shared.stager.trim();
         trimmed
+    }
+}
+
+/// A user's buffer may own a device buffer, and so keep alive the pool that keeps it.
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let memory = self.memory.clone();
+        callback::tear_down(move || drop(memory.release_guests()));
     }
 }
 

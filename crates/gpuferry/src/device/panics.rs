@@ -1,14 +1,9 @@
 //! Panics in host callbacks, until a wait reports them.
 
-use std::thread::ThreadId;
-
 use parking_lot::Mutex;
 
-use crate::backend::StreamHandle;
+use crate::backend::StreamKey;
 use crate::error::{Error, Result};
-
-/// The same for every `Stream` value that means one stream.
-pub(crate) type StreamKey = (StreamHandle, Option<ThreadId>);
 
 /// Each stream's first.
 #[derive(Default)]

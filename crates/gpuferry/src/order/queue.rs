@@ -12,7 +12,7 @@ use super::fence::{Fence, Timeline};
 use super::relay::Relay;
 use super::tracker::Use;
 use crate::backend::{
-    Backend, SharedBackend, StreamHandle, StreamTraits, callback, check_same_device,
+    Backend, SharedBackend, StreamHandle, StreamKey, StreamTraits, callback, check_same_device,
 };
 use crate::error::{Error, Result};
 
@@ -23,10 +23,12 @@ pub(crate) enum Urgency {
     Bulk,
 }
 
-const CAPTURED: Error = Error::Unsupported {
-    what: "using a stream that another library's graph capture involves",
-    remedy: "wait for the capture's end, or use a stream from Device::stream",
-};
+impl Urgency {
+    pub(crate) fn of(stream: StreamTraits) -> Self {
+        if stream.priority < 0 { Self::Urgent } else { Self::Bulk }
+    }
+}
+
 /// How long a wait that can't fail outlasts a capture, during which the driver refuses it.
 const LONGEST_CAPTURE: Duration = Duration::from_secs(60);
 
@@ -102,7 +104,7 @@ impl Queue {
             return Err(Error::WrongThread {});
         }
         if self.is_captured() {
-            return Err(CAPTURED);
+            return Err(Error::StreamCaptured {});
         }
         Ok(self.handle)
     }
@@ -115,8 +117,7 @@ impl Queue {
         !self.owned && self.backend().is_captured(self.handle)
     }
 
-    /// The same for every queue that means one stream.
-    pub(crate) fn identity(&self) -> (StreamHandle, Option<ThreadId>) {
+    pub(crate) fn key(&self) -> StreamKey {
         (self.handle, self.thread)
     }
 
@@ -214,11 +215,11 @@ impl Queue {
         let mut refused_at = None;
         loop {
             match self.synchronize() {
-                Err(error)
-                    if !error.is_device_lost()
+                // The capture may have begun between the question and the wait.
+                Err(Error::StreamCaptured {} | Error::Driver { .. })
+                    if !self.owned
                         && refused_at.get_or_insert_with(Instant::now).elapsed()
-                            < LONGEST_CAPTURE
-                        && !self.owned =>
+                            < LONGEST_CAPTURE =>
                 {
                     std::thread::sleep(Duration::from_millis(1));
                 }

@@ -88,11 +88,10 @@ impl StreamBuilder<'_> {
     pub fn build(&self) -> Result<Stream> {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let traits = StreamTraits { blocking: self.blocking, priority: self.level()? };
-        let urgent = self.priority == Priority::High || traits.priority < 0;
-        let urgency = if urgent { Urgency::Urgent } else { Urgency::Bulk };
+
         let numbered = || format!("stream {}", MADE.fetch_add(1, Ordering::Relaxed) + 1);
         let name = self.name.clone().unwrap_or_else(numbered);
-        let queue = Queue::new(&self.device.shared.backend, &name, traits, urgency)?;
+        let queue = Queue::new(&self.device.shared.backend, &name, traits, Urgency::of(traits))?;
         Ok(Stream {
             kind: if self.blocking { StreamKind::Blocking } else { StreamKind::NonBlocking },
             priority: traits.priority,
@@ -105,6 +104,8 @@ impl StreamBuilder<'_> {
     fn level(&self) -> Result<i32> {
         match (self.priority, &self.device.info().priority_range) {
             (Priority::High, Some(range)) => Ok(*range.start()),
+            // It makes the copies urgent.
+            (Priority::High, None) => Ok(-1),
             (Priority::Low, Some(range)) => Ok(*range.end()),
             (Priority::Level(level), Some(range)) if range.contains(&level) => Ok(level),
             (Priority::Level(level), Some(range)) => Err(Error::invalid(

@@ -4,8 +4,9 @@
 use std::sync::Arc;
 
 use super::Stream;
+use crate::backend::StreamKey;
 use crate::backend::callback::contain;
-use crate::device::{CallbackPanics, StreamKey};
+use crate::device::CallbackPanics;
 use crate::error::Result;
 
 /// A user's closure, from which no panic escapes, whether it is run or only dropped.
@@ -50,7 +51,7 @@ impl Stream {
         let mut contained = Contained {
             body: Some(body),
             panics: self.device.shared.callback_panics.clone(),
-            key: self.queue.identity(),
+            key: self.queue.key(),
             stream: self.name.clone(),
         };
         let run = Box::new(move || contained.finish(|body| body()));
@@ -58,6 +59,6 @@ impl Stream {
     }
 
     pub(crate) fn report_callback_panic(&self) -> Result<()> {
-        self.device.shared.callback_panics.report(|key| key == self.queue.identity())
+        self.device.shared.callback_panics.report(|key| key == self.queue.key())
     }
 }

@@ -87,8 +87,8 @@ impl Device {
             _ if traits.blocking => (StreamKind::Blocking, foreign()),
             _ => (StreamKind::NonBlocking, foreign()),
         };
-        let urgency = if traits.priority < 0 { Urgency::Urgent } else { Urgency::Bulk };
-        let queue = Queue::borrowed(&self.shared.backend, handle, traits, urgency);
+
+        let queue = Queue::borrowed(&self.shared.backend, handle, traits, Urgency::of(traits));
         Stream { kind, priority: traits.priority, ..Stream::internal(self, Arc::new(queue), &name) }
     }
 }

@@ -84,6 +84,7 @@ impl Stream {
     #[track_caller]
     pub fn upload<T: Pod>(&self, source: &[T]) -> Result<DeviceBuffer<T>> {
         let _serving = self.serve();
+        self.queue.enter()?;
         let mut buffer = DeviceBuffer::unwritten(&self.device.shared.memory, source.len())?;
         let idle = self.device.shared.spare_queues.lease()?;
         self.plan(source.endpoint(), Destination::endpoint(&mut &mut buffer))?.run(&idle)?;
@@ -146,7 +147,7 @@ impl Stream {
     /// Attributes what this thread queues to the calling line, and to this stream.
     #[track_caller]
     pub(crate) fn serve(&self) -> Serving {
-        Origin::caller(Some(self.queue.handle())).serve()
+        Origin::caller(Some(self.queue.key())).serve()
     }
 
     fn plan<'a>(&'a self, source: Endpoint<'a>, destination: Endpoint<'a>) -> Result<Transfer<'a>> {

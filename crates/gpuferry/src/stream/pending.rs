@@ -14,7 +14,7 @@ use crate::transfer::{CopyReport, Destination, Source};
 /// A copy that holds its host buffer, and gives it back at its end. Any thread may poll or wait.
 ///
 /// Dropping this doesn't wait: the copy goes on. Once it has ended, the buffer is dropped by the
-/// next `synchronize`, scope, `trim` or pinned allocation.
+/// next `synchronize`, scope, `trim` or pinned allocation. Forgetting this leaks the buffer.
 #[must_use = "`wait` gives the buffer back"]
 pub struct PendingCopy<B> {
     buffer: Parked<B>,

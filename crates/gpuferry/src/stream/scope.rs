@@ -139,7 +139,7 @@ impl<'host> Scope<'_, 'host> {
         Ok(())
     }
 
-    /// This scope on another stream, which it will wait for too.
+    /// This scope on another stream, which it will wait for too. That stream has to outlive the scope.
     #[must_use]
     pub fn on(&self, stream: &'host Stream) -> Self {
         let others = &mut self.debts.borrow_mut().others;

@@ -55,8 +55,8 @@ impl<'a> Endpoint<'a> {
     }
 }
 
-/// Memory that a copy can read: `&[T]`, `&[T; N]`, `&Vec<T>`, `&PinnedBuffer<T>`,
-/// `&Registered<T>`, `&Lent<T>`, `&DeviceBuffer<T>` or a view.
+/// Memory that a copy can read: a reference to a slice, an array, a `Vec`, a boxed slice, a
+/// `PinnedBuffer`, a `Registered` or a `DeviceBuffer`; a view; or a `Lent`.
 ///
 /// Host memory stays borrowed for `'host`. Device memory is borrowed only for the call.
 pub trait Source<'host, T: Pod> {
@@ -64,9 +64,8 @@ pub trait Source<'host, T: Pod> {
     fn endpoint(&self) -> Endpoint<'_>;
 }
 
-/// Memory that a copy can write: `&mut [T]`, `&mut [T; N]`, `&mut Vec<T>`,
-/// `&mut PinnedBuffer<T>`, `&mut Registered<T>`, `&Lent<T>`, `&mut DeviceBuffer<T>` or an
-/// exclusive view.
+/// Memory that a copy can write: a mutable reference to what a [`Source`] refers to, an exclusive
+/// view, or a `Lent`.
 ///
 /// Host memory stays borrowed for `'host`. Device memory is borrowed only for the call.
 pub trait Destination<'host, T: Pod> {
@@ -89,7 +88,13 @@ macro_rules! host_endpoints {
         }
     )*};
 }
-host_endpoints!([T], [T; N] where [const N: usize], Vec<T>, PinnedBuffer<T>, Registered<T, B> where [B]);
+host_endpoints!([T], [T; N] where [const N: usize], Vec<T>, Box<[T]>, PinnedBuffer<T>, Registered<T, B> where [B]);
+
+impl<'host, 'borrow: 'host, T: Pod> Source<'host, T> for &'borrow mut [T] {
+    fn endpoint(&self) -> Endpoint<'_> {
+        Endpoint::reading(self)
+    }
+}
 
 macro_rules! device_endpoints {
     ($side:ident($receiver:ty): $($memory:ty),*) => {$(

@@ -16,7 +16,7 @@ use crate::order::{Region, Tracker};
 
 /// Host memory that copies may both read and write, from [`Scope::lend`](crate::Scope::lend).
 ///
-/// `&Lent` is a source and a destination. Copies that conflict on it run in the order of the calls,
+/// It is a source and a destination. Copies that conflict on it run in the order of the calls,
 /// on any streams. The host can't see the elements until the scope has ended.
 #[derive(Clone)]
 pub struct Lent<'host, T> {
@@ -76,17 +76,22 @@ impl<'host, T: Pod> Lent<'host, T> {
     }
 }
 
-impl<'host, 'lent: 'host, T: Pod> Source<'host, T> for &Lent<'lent, T> {
-    fn endpoint(&self) -> Endpoint<'_> {
-        self.as_endpoint()
-    }
-}
+macro_rules! lent_endpoints {
+    ($($memory:ty),*) => {$(
+        impl<'host, 'lent: 'host, T: Pod> Source<'host, T> for $memory {
+            fn endpoint(&self) -> Endpoint<'_> {
+                self.as_endpoint()
+            }
+        }
 
-impl<'host, 'lent: 'host, T: Pod> Destination<'host, T> for &Lent<'lent, T> {
-    fn endpoint(&mut self) -> Endpoint<'_> {
-        self.as_endpoint()
-    }
+        impl<'host, 'lent: 'host, T: Pod> Destination<'host, T> for $memory {
+            fn endpoint(&mut self) -> Endpoint<'_> {
+                self.as_endpoint()
+            }
+        }
+    )*};
 }
+lent_endpoints!(Lent<'lent, T>, &Lent<'lent, T>);
 
 impl<T> fmt::Debug for Lent<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

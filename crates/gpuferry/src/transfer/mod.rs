@@ -39,18 +39,22 @@ impl<'a> Transfer<'a> {
     ) -> Result<Self> {
         check_lengths(source.len, destination.len)?;
         let (read, write) = (source.used(Access::Read), destination.used(Access::Write));
-        let (direction, first, second) =
-            match (source.on_device, destination.on_device, read, write) {
-                (true, true, Some(read), _) => (Direction::OnDevice, read, write),
-                (true, false, Some(read), _) => (Direction::Download, read, write),
-                (false, true, _, Some(write)) => (Direction::Upload, write, read),
-                _ => {
-                    return Err(Error::invalid(
-                        "copy",
-                        "both sides are host memory; use copy_from_slice",
-                    ));
-                }
-            };
+        let (direction, first, second) = match (
+            source.on_device,
+            destination.on_device,
+            read,
+            write,
+        ) {
+            (true, true, Some(read), _) => (Direction::OnDevice, read, write),
+            (true, false, Some(read), _) => (Direction::Download, read, write),
+            (false, true, _, Some(write)) => (Direction::Upload, write, read),
+            _ => {
+                return Err(Error::invalid(
+                    "copy",
+                    "both sides are host memory; copy between them on the host, or through a device buffer",
+                ));
+            }
+        };
         let (uses, tracked) = ([first, second.unwrap_or(first)], 1 + usize::from(second.is_some()));
         let copy = RawCopy {
             direction,

@@ -68,7 +68,7 @@ fn calls_from_a_callback_are_refused(rig: &Rig) -> Result<()> {
         tell.send(outcomes).unwrap();
     })?;
     for (index, outcome) in told.recv().unwrap().into_iter().enumerate() {
-        assert!(matches!(outcome, Err(Error::Unsupported { .. })), "call {index}: {outcome:?}");
+        assert!(matches!(outcome, Err(Error::InCallback { .. })), "call {index}: {outcome:?}");
     }
     rig.stream.synchronize()
 }

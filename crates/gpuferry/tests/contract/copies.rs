@@ -144,7 +144,7 @@ fn unequal_lengths_write_nothing(rig: &Rig) -> Result<()> {
 }
 
 fn host_to_host_is_refused(rig: &Rig) -> Result<()> {
-    assert_error!(rig.stream.copy(&[1u8], &mut [0u8]), InvalidArgument, "copy_from_slice");
+    assert_error!(rig.stream.copy(&[1u8], &mut [0u8]), InvalidArgument, "on the host");
     Ok(())
 }
 

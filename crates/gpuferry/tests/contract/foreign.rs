@@ -88,6 +88,12 @@ fn idle_device_memory_goes_back_to_the_others(rig: &Rig) -> Result<()> {
     drop(buffer);
     rig.stream.synchronize()?;
     assert!(free() > before + bytes / 2, "{} of {bytes} came back", free() - before);
+
+    // With no wait of ours, the driver takes idle memory back when they need it.
+    let most = 3 * bytes;
+    drop(rig.device.zeros::<u8>(most)?);
+    // SAFETY: the memory is freed unused.
+    unsafe { result::free_sync(result::malloc_sync(most).unwrap()) }.unwrap();
     Ok(())
 }
 
@@ -101,8 +107,8 @@ fn streams_that_a_capture_involves_refuse_work(rig: &Rig) -> Result<()> {
         let streams = [rig.device.legacy_stream(), rig.device.foreign_stream(theirs.cast())?];
         result::stream::begin_capture(theirs, mode).unwrap();
         for stream in &streams {
-            assert_error!(stream.download(&buffer), Unsupported, "capture");
-            assert_error!(stream.scope(|_| Ok(())), Unsupported, "capture");
+            assert_error!(stream.download(&buffer), StreamCaptured);
+            assert_error!(stream.scope(|_| Ok(())), StreamCaptured);
         }
         result::graph::destroy(result::stream::end_capture(theirs).unwrap()).unwrap();
         for stream in streams {

@@ -186,7 +186,7 @@ fn lent_parts_are_checked(rig: &Rig) -> Result<()> {
         assert_error!(host.chunks(0), InvalidArgument);
         assert_error!(s.copy(&host, &host), InvalidArgument, "both sides");
         assert_error!(s.copy(&buffer, &host), LengthMismatch, "4", "10");
-        s.copy(&buffer, &host.slice(2..)?.split_at(4)?.0)
+        s.copy(&buffer, host.slice(2..)?.split_at(4)?.0)
     })?;
     assert_eq!(host, [7, 7, 0, 0, 0, 0, 7, 7, 7, 7]);
     Ok(())

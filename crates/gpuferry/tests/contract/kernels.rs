@@ -157,9 +157,9 @@ fn a_closure_that_misbehaves_gets_errors(_rig: &Rig) -> Result<()> {
     let stream = std::sync::Arc::new(Device::cpu()?.stream()?);
     let own_stream = stream.clone();
     let kernel = Kernel::from_fn("rude", move |call| {
-        assert_error!(own_stream.synchronize(), Unsupported);
-        assert_error!(own_stream.scope(|_| Ok(())), Unsupported);
-        assert_error!(own_stream.upload(&[1]), Unsupported);
+        assert_error!(own_stream.synchronize(), InCallback);
+        assert_error!(own_stream.scope(|_| Ok(())), InCallback);
+        assert_error!(own_stream.upload(&[1]), InCallback);
         assert_error!(call.read::<u8>(0), InvalidArgument);
         assert_error!(call.write::<u32>(0), InvalidArgument, "3 bytes");
         assert_error!(call.value::<u8>(1), InvalidArgument, "4 bytes");

@@ -13,6 +13,7 @@ crate::cases![
     every_kind_of_wait_removes_the_race,
     reads_and_disjoint_ranges_do_not_race,
     a_staged_copy_is_reported_as_the_users_call,
+    two_threads_default_streams_are_told_apart,
     a_release_counts_as_a_write,
     a_seed_picks_a_schedule_and_repeats_it,
     a_seed_repeats_the_schedule_of_a_pipeline,
@@ -150,6 +151,17 @@ fn a_staged_copy_is_reported_as_the_users_call(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
+fn two_threads_default_streams_are_told_apart(rig: &Rig) -> Result<()> {
+    let buffer = rig.device.zeros::<u32>(9)?;
+    let write = || raw_write(rig, &rig.device.per_thread_stream(), buffer.device_ptr(), 9);
+    let race = race_in(rig, || {
+        std::thread::scope(|scope| scope.spawn(write).join().unwrap()).and(write())
+    })
+    .unwrap();
+    assert_ne!(race.earlier.stream, race.later.stream);
+    Ok(())
+}
+
 fn a_release_counts_as_a_write(rig: &Rig) -> Result<()> {
     for seed in 0..8 {
         let rig = &fresh(rig, seed)?;
@@ -233,14 +245,18 @@ fn a_polling_program_is_not_starved(rig: &Rig) -> Result<()> {
 
 fn a_race_that_no_call_returned_fails_the_test(rig: &Rig) -> Result<()> {
     if !is_alone() {
-        let output = rig.run_alone(&[]);
-        assert!(output.contains("1 failed") && output.contains("the missing wait"), "{output}");
+        for panics in ["no", "yes"] {
+            let output = rig.run_alone(&[("PANICS", panics)]);
+            assert!(output.contains("1 failed") && output.contains("the missing wait"), "{output}");
+        }
         return Ok(());
     }
     let rig = fresh(rig, 0)?;
     let mut buffer = rig.device.zeros::<u32>(9)?;
     rig.stream.fill(&mut buffer, 1)?;
-    raw_write(&rig, &rig.device.stream()?, buffer.device_ptr(), 9)
+    raw_write(&rig, &rig.device.stream()?, buffer.device_ptr(), 9)?;
+    assert_eq!(std::env::var("PANICS").unwrap(), "no");
+    Ok(())
 }
 
 fn one_variable_turns_the_checker_on(rig: &Rig) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use gpuferry::{Error, Pipeline, Result};
+use gpuferry::{Device, Error, Pipeline, Result};
 
 use crate::rig::{MIB, Rig, assert_same, panic_quietly, random, tripled};
 
@@ -11,6 +11,7 @@ crate::cases![
     raw_work_is_ordered_at_both_ends_even_if_it_fails,
     a_chunk_gives_its_pointers_and_its_stream,
     a_foreign_buffer_keeps_its_owner_until_its_work_has_ended,
+    an_owner_that_holds_a_buffer_goes_with_the_device,
     a_stray_pointer_is_refused,
     new_zeros_are_ready_for_raw_work,
 ];
@@ -67,6 +68,19 @@ fn a_foreign_buffer_keeps_its_owner_until_its_work_has_ended(rig: &Rig) -> Resul
     assert_same(&download.wait()?, &values[1..]);
     rig.stream.synchronize()?;
     assert_eq!((Arc::strong_count(&witness), rig.device.memory_stats().device_in_use), (1, 0));
+    Ok(())
+}
+
+fn an_owner_that_holds_a_buffer_goes_with_the_device(rig: &Rig) -> Result<()> {
+    let (stream, witness) = (rig.open(Device::builder())?.stream()?, Arc::new(()));
+    let theirs = stream.upload(&[0u8; 9])?;
+    // SAFETY: the range is the owner's memory, which nothing else uses.
+    let mut wrapped = unsafe {
+        stream.device().foreign_buffer(theirs.device_ptr(), 9, (theirs, witness.clone()))
+    }?;
+    stream.fill(&mut wrapped, 1u8)?;
+    drop((wrapped, stream));
+    assert_eq!(Arc::strong_count(&witness), 1);
     Ok(())
 }
 

@@ -145,6 +145,7 @@ fn a_per_thread_stream_refuses_other_threads(rig: &Rig) -> Result<()> {
             stream.fill(&mut buffer, 1),
             stream.copy(&source, &mut buffer).map(drop),
             stream.download(&buffer).map(drop),
+            stream.upload(&source).map(drop),
             stream.scope(|_| Ok(())),
             rig.stream.scope(|s| s.on(stream).copy(&source, &mut buffer)).map(drop),
             stream.with_raw(|_| Ok(())),
@@ -168,6 +169,7 @@ fn a_borrowed_handle_keeps_its_kind_and_its_stream(rig: &Rig) -> Result<()> {
     rig.on_each_kind(|stream| {
         let borrowed = rig.borrow(stream)?;
         assert_eq!((borrowed.kind(), borrowed.priority()), (stream.kind(), stream.priority()));
+        assert_eq!(borrowed.is_urgent(), stream.is_urgent());
         kinds.push(stream.kind());
         assert_follows(rig, stream, || borrowed.synchronize())?;
         drop(borrowed);

@@ -161,20 +161,14 @@ impl Cpu {
     }
 }
 
-/// A test that ends before any call has returned its race has to fail all the same.
 impl Drop for Cpu {
     fn drop(&mut self) {
         let streams = self.streams.get_mut();
-        if streams.checks_races() && !std::thread::panicking() {
+        if streams.checks_races() {
             let (ends, monitor) = (streams.ends(|_, _| true), self.monitor.clone());
             streams.demand(&ends);
             callback::tear_down(move || {
-                for end in ends {
-                    end.passed.wait();
-                }
-                if let Some(race) = monitor.untold_race() {
-                    panic!("{race}");
-                }
+                monitor.raise_untold_race(|| ends.iter().all(|end| end.passed.get().is_some()))
             });
         }
     }
@@ -200,7 +194,7 @@ impl Backend for Cpu {
         self.wait_for(&ends)
     }
 
-    fn race_found(&self) -> Result<()> {
+    fn finish_frees(&self) -> Result<()> {
         if self.monitor.has_race() { self.monitor.check() } else { Ok(()) }
     }
 

@@ -5,12 +5,18 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use std::time::{Duration, Instant};
+
 use parking_lot::Mutex;
 
 use super::clock::Clock;
 use super::history::{Actor, History};
 use crate::backend::{Access, callback};
 use crate::error::{Error, Result};
+use crate::host::backoff::Backoff;
+
+/// A kernel may be waiting for a program that has moved on.
+const LONGEST_LAST_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Monitor {
@@ -35,9 +41,18 @@ impl Monitor {
         matches!(self.fault.get(), Some(Error::Race(_)))
     }
 
-    /// A race that no call has returned.
-    pub(super) fn untold_race(&self) -> Option<&Error> {
-        self.fault.get().filter(|_| self.has_race() && !self.told.load(Ordering::Relaxed))
+    /// Once the device `is_idle`, makes a race known that no call has returned: a test that ends too
+    /// soon has to fail all the same, and one that is failing needs the cause.
+    pub(super) fn raise_untold_race(&self, is_idle: impl Fn() -> bool) {
+        let (since, backoff) = (Instant::now(), Backoff::new());
+        while !is_idle() && !self.has_fault() && since.elapsed() < LONGEST_LAST_WAIT {
+            backoff.pause();
+        }
+        match self.fault.get().filter(|_| self.has_race() && !self.told.load(Ordering::Relaxed)) {
+            Some(race) if std::thread::panicking() => eprintln!("gpuferry found {race}"),
+            Some(race) => panic!("{race}"),
+            None => {}
+        }
     }
 
     pub(super) fn fail(&self, cause: String) {

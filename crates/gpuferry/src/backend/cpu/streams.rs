@@ -14,7 +14,7 @@ use super::monitor::Monitor;
 use super::shuffle::Shuffler;
 use super::thread::{self, Mark, Task, Work};
 use crate::backend::origin::Origin;
-use crate::backend::{LEGACY_NAME, PER_THREAD_NAME, StreamHandle, StreamTraits};
+use crate::backend::{LEGACY_NAME, PER_THREAD_NAME, StreamHandle, StreamKey, StreamTraits};
 use crate::error::{Error, Result};
 
 const LEGACY: usize = StreamHandle::LEGACY.0;
@@ -32,8 +32,8 @@ pub(super) struct Streams {
     /// they tell each other can't be seen from here.
     host: Option<Clock>,
     calls: u64,
-    last_id: usize,
-    /// Destroyed streams stay until nothing more can be learned from them.
+
+    /// Destroyed ones too.
     streams: BTreeMap<usize, Stream>,
     per_thread: HashMap<ThreadId, (usize, Weak<()>)>,
 }
@@ -54,31 +54,32 @@ impl Streams {
             checks_races: checks.races,
             host: (checks != Checks::default()).then(Clock::default),
             calls: 0,
-            last_id: StreamHandle::PER_THREAD.0,
+
             streams: BTreeMap::new(),
             per_thread: HashMap::new(),
         }
     }
 
     pub(super) fn create(&mut self, name: &str, traits: StreamTraits) -> Result<usize> {
-        self.last_id += 1;
-        self.start(self.last_id, name, traits)
+        // Taking over the id and the numbering of a settled stream keeps the clocks short.
+        let reusable = |stream: &Stream| {
+            stream.tasks.is_none() && stream.last.as_ref().is_none_or(|last| self.is_settled(last))
+        };
+        let reused = self.streams.iter().find(|(_, stream)| reusable(stream)).map(|(&id, _)| id);
+        let highest =
+            self.streams.keys().fold(StreamHandle::PER_THREAD.0, |highest, &id| highest.max(id));
+        self.start(reused.unwrap_or(highest + 1), name, traits)
     }
 
     fn start(&mut self, id: usize, name: &str, traits: StreamTraits) -> Result<usize> {
         let tasks = Some(thread::start(self.monitor.clone())?);
-        self.streams.insert(id, Stream { name: name.into(), traits, tasks, last: None });
+        let last = self.streams.remove(&id).and_then(|destroyed| destroyed.last);
+        self.streams.insert(id, Stream { name: name.into(), traits, tasks, last });
         Ok(id)
     }
 
     pub(super) fn destroy(&mut self, id: usize) {
         self.streams.entry(id).and_modify(|stream| stream.tasks = None);
-        let mut streams = std::mem::take(&mut self.streams);
-        streams.retain(|_, stream| {
-            stream.tasks.is_some()
-                || stream.last.as_ref().is_some_and(|last| !self.is_settled(last))
-        });
-        self.streams = streams;
     }
 
     /// The id behind a handle. The default streams start on first use.
@@ -95,8 +96,9 @@ impl Streams {
                     return Ok(id);
                 }
                 self.destroy_orphans();
+                let name = format!("{PER_THREAD_NAME} of {this:?}");
                 let (id, alive) =
-                    (self.create(PER_THREAD_NAME, blocking)?, THIS_THREAD.try_with(Arc::downgrade));
+                    (self.create(&name, blocking)?, THIS_THREAD.try_with(Arc::downgrade));
                 self.per_thread.insert(this, (id, alive.unwrap_or_default()));
                 Ok(id)
             }
@@ -178,16 +180,12 @@ impl Streams {
     }
 
     /// The name of the stream that the user gave, or else of the one that does the work.
-    fn name_of(&self, given: Option<StreamHandle>, id: usize) -> Arc<str> {
-        match given {
-            Some(StreamHandle::LEGACY) => LEGACY_NAME.into(),
-            Some(StreamHandle::PER_THREAD) => PER_THREAD_NAME.into(),
-            _ => given
-                .and_then(|given| self.streams.get(&given.0))
-                .unwrap_or(&self.streams[&id])
-                .name
-                .clone(),
-        }
+    fn name_of(&self, given: Option<StreamKey>, id: usize) -> Arc<str> {
+        let given = match given {
+            Some((_, Some(thread))) => self.per_thread.get(&thread).map(|&(id, _)| id),
+            other => other.map(|(handle, _)| handle.0),
+        };
+        given.and_then(|given| self.streams.get(&given)).unwrap_or(&self.streams[&id]).name.clone()
     }
 
     /// An access by the host, now, and what it comes after. `None` unless races are checked.
@@ -231,5 +229,23 @@ impl Streams {
     /// host anything, it would hide races, and change a seed's schedule.
     pub(super) fn is_settled(&self, mark: &Mark) -> bool {
         self.host.as_ref().map_or(mark.passed.get().is_some(), |host| host.covers(mark.step))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clocks_do_not_grow_with_streams_that_are_gone() {
+        let mut streams = Streams::new(Arc::default(), Checks { races: true, shuffle: None });
+        for _ in 0..100 {
+            let id = streams.create("brief", StreamTraits::default()).unwrap();
+            let end = streams.push(id, streams.predecessors(id), None);
+            end.passed.wait();
+            assert!(!streams.is_settled(&end) && id == 3);
+            streams.learn(&[end]);
+            streams.destroy(id);
+        }
     }
 }

@@ -1,6 +1,8 @@
 //! Device memory from a stream-ordered pool of our own, whose frees don't stall the GPU, or from
 //! the plain allocator where the device has no pools. The caller makes the context current.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use parking_lot::Mutex;
 
 use super::context::Context;
@@ -23,6 +25,7 @@ struct Pool {
     stream: Handle,
     idle_limit: usize,
     live_bytes: Mutex<usize>,
+    unsettled_frees: AtomicBool,
 }
 
 impl Allocator {
@@ -43,7 +46,13 @@ impl Allocator {
         let idle_limit = (total_memory / IDLE_SHARE).min(MOST_IDLE);
         Ok(Self {
             driver,
-            pool: Some(Pool { handle, stream, idle_limit, live_bytes: Mutex::new(0) }),
+            pool: Some(Pool {
+                handle,
+                stream,
+                idle_limit,
+                live_bytes: Mutex::new(0),
+                unsettled_frees: AtomicBool::new(false),
+            }),
         })
     }
 
@@ -79,8 +88,16 @@ impl Allocator {
         };
         // SAFETY: the caller's promise.
         unsafe { call!(self.driver, cuMemFreeAsync(address, pool.stream)) }?;
-        // Unmapping takes over a millisecond a gigabyte. The driver does it in the next wait.
-        self.count(pool, |live| live - bytes)
+        // Unmapping takes over a millisecond a gigabyte, so the free is completed under the old
+        // threshold. The driver unmaps in the next `settle`, or when somebody needs the memory.
+        self.settle()?;
+        self.count(pool, |live| live - bytes)?;
+        pool.unsettled_frees.store(true, Ordering::Release);
+        Ok(())
+    }
+
+    pub(super) fn has_unsettled_frees(&self) -> bool {
+        self.pool.as_ref().is_some_and(|pool| pool.unsettled_frees.load(Ordering::Acquire))
     }
 
     pub(super) fn trim(&self) -> Result<()> {
@@ -93,10 +110,10 @@ impl Allocator {
 
     /// Completes allocations and frees for every stream.
     pub(super) fn settle(&self) -> Result<()> {
+        let Some(pool) = &self.pool else { return Ok(()) };
+        pool.unsettled_frees.swap(false, Ordering::AcqRel);
         // SAFETY: the stream lives as long as the process.
-        self.pool
-            .as_ref()
-            .map_or(Ok(()), |pool| unsafe { call!(self.driver, cuStreamSynchronize(pool.stream)) })
+        unsafe { call!(self.driver, cuStreamSynchronize(pool.stream)) }
     }
 
     /// The driver's threshold counts live memory too, so it has to follow that for the limit to

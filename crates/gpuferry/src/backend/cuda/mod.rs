@@ -73,7 +73,7 @@ impl Backend for Cuda {
 
     fn free_memory(&self) -> Result<usize> {
         let (mut free, mut total) = (0, 0);
-        self.context.enter().and_then(|_current| self.allocator.settle())?;
+        self.finish_frees()?;
         // SAFETY: writes two sizes.
         unsafe { in_context!(self, cuMemGetInfo_v2(&mut free, &mut total)) }?;
         Ok(free)
@@ -82,6 +82,13 @@ impl Backend for Cuda {
     fn synchronize(&self) -> Result<()> {
         // SAFETY: takes no arguments.
         unsafe { in_context!(self, cuCtxSynchronize()) }
+    }
+
+    fn finish_frees(&self) -> Result<()> {
+        if !self.allocator.has_unsettled_frees() {
+            return Ok(());
+        }
+        self.context.enter().and_then(|_current| self.allocator.settle())
     }
 
     fn urgent_streams(&self) -> &AtomicUsize {
