@@ -1,7 +1,7 @@
 //! Living in one process with another CUDA library.
 
 use cudarc::driver::{CudaContext, DevicePtr, result, sys};
-use gpuferry::{Result, Route, StreamKind};
+use gpuferry::{Result, Route, RouteChoice, StreamKind};
 
 use crate::rig::{KIB, MIB, Rig, assert_error, assert_same, random};
 
@@ -132,10 +132,13 @@ fn the_current_context_stays(rig: &Rig) -> Result<()> {
 fn a_graph_capture_elsewhere_is_unharmed(rig: &Rig) -> Result<()> {
     let theirs =
         CudaContext::new(rig.device.info().ordinal.unwrap()).unwrap().new_stream().unwrap();
+    let by_driver = rig.device.stream_builder().route(RouteChoice::Driver).build()?;
     theirs.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
-    for len in [KIB, 8 * MIB] {
-        let values = random::<u8>(len, 3);
-        assert_same(&rig.stream.download(&rig.stream.upload(&values)?)?, &values);
+    for stream in [&rig.stream, &by_driver] {
+        for len in [KIB, MIB, 8 * MIB] {
+            let values = random::<u8>(len, 3);
+            assert_same(&stream.download(&stream.upload(&values)?)?, &values);
+        }
     }
     // SAFETY: the stream is capturing, and the graph is ours to destroy.
     unsafe { result::graph::destroy(result::stream::end_capture(theirs.cu_stream()).unwrap()) }

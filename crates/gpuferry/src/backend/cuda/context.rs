@@ -26,13 +26,11 @@ pub(super) struct Context {
 }
 
 /// Keeps a context current on this thread, then restores what was current before.
-///
-/// It also exempts the thread from graph captures. By default, one library's capture makes every
-/// thread's waits fail, and they spoil the capture, even on streams that have no part in it.
 pub(super) struct Current {
     driver: &'static Driver,
     pushed: bool,
-    capture_mode: c_int,
+    /// The mode to restore, if it was changed.
+    capture_mode: Option<c_int>,
     _this_thread: PhantomData<*const ()>,
 }
 
@@ -52,19 +50,29 @@ impl Context {
         Ok(Self { driver, device, ordinal, handle })
     }
 
+    /// It also exempts the thread from graph captures. By default, one library's capture makes every
+    /// thread's waits fail, and they spoil the capture, even on streams that have no part in it.
     pub(super) fn enter(&self) -> Result<Current> {
+        let mut current = self.enter_to_queue()?;
+        let mode = current.capture_mode.insert(table::CAPTURE_MODE_RELAXED);
+        // SAFETY: reads and writes one integer.
+        unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(mode) };
+        Ok(current)
+    }
+
+    /// For a call that no capture elsewhere forbids. It starts half a microsecond sooner.
+    pub(super) fn enter_to_queue(&self) -> Result<Current> {
         callback::forbid()?;
-        let (mut current, mut capture_mode) = (0, table::CAPTURE_MODE_RELAXED);
-        // SAFETY: each pointer takes one value, and our context is retained.
+        let mut current = 0;
+        // SAFETY: writes one handle, and our context is retained.
         unsafe {
             call!(self.driver, cuCtxGetCurrent(&mut current))?;
             if current != self.handle {
                 call!(self.driver, cuCtxPushCurrent_v2(self.handle))?;
             }
-            (self.driver.cuThreadExchangeStreamCaptureMode)(&mut capture_mode);
         }
         let pushed = current != self.handle;
-        Ok(Current { driver: self.driver, pushed, capture_mode, _this_thread: PhantomData })
+        Ok(Current { driver: self.driver, pushed, capture_mode: None, _this_thread: PhantomData })
     }
 
     pub(super) fn attribute(&self, attribute: c_int) -> Result<u32> {
@@ -118,8 +126,10 @@ impl Drop for Context {
 
 impl Drop for Current {
     fn drop(&mut self) {
-        // SAFETY: reads and writes one integer.
-        unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(&mut self.capture_mode) };
+        if let Some(mode) = &mut self.capture_mode {
+            // SAFETY: reads and writes one integer.
+            unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(mode) };
+        }
         if self.pushed {
             // SAFETY: pops what `enter` pushed on this thread, and writes one handle.
             unsafe { (self.driver.cuCtxPopCurrent_v2)(&mut 0) };

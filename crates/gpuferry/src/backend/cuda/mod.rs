@@ -259,17 +259,18 @@ impl Backend for Cuda {
 
     unsafe fn copy(&self, copy: RawCopy, stream: StreamHandle) -> Result<()> {
         let RawCopy { direction, source, destination, bytes } = copy;
+        let (driver, _current) = (self.context.driver, self.context.enter_to_queue()?);
         // SAFETY: the caller's promise.
         unsafe {
             match direction {
                 Direction::Upload => {
-                    in_context!(self, cuMemcpyHtoDAsync_v2(destination, source, bytes, stream.0))
+                    call!(driver, cuMemcpyHtoDAsync_v2(destination, source, bytes, stream.0))
                 }
                 Direction::Download => {
-                    in_context!(self, cuMemcpyDtoHAsync_v2(destination, source, bytes, stream.0))
+                    call!(driver, cuMemcpyDtoHAsync_v2(destination, source, bytes, stream.0))
                 }
                 Direction::OnDevice => {
-                    in_context!(self, cuMemcpyDtoDAsync_v2(destination, source, bytes, stream.0))
+                    call!(driver, cuMemcpyDtoDAsync_v2(destination, source, bytes, stream.0))
                 }
             }
         }

@@ -79,15 +79,18 @@ impl Board {
         self.seats.len()
     }
 
-    /// Posts the slice that starts at `offset` in its job.
-    ///
     /// # Safety
     /// Both ranges are host memory, valid, disjoint and undisturbed until the batch has ended.
-    pub(super) unsafe fn post(&self, copy: RawCopy, slicing: Slicing, offset: usize) -> Arc<Batch> {
+    pub(super) unsafe fn post(
+        &self,
+        copy: RawCopy,
+        slicing: Slicing,
+        stores: Stores,
+    ) -> Arc<Batch> {
         let batch = Arc::new(Batch {
             copy,
             slicing,
-            stores: slicing.stores(offset),
+            stores,
             claimed: AtomicUsize::new(0),
             uncopied: AtomicUsize::new(copy.bytes),
         });

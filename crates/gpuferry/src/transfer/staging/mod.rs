@@ -17,6 +17,7 @@ mod slicing;
 mod slots;
 #[cfg(test)]
 mod tests;
+mod tuner;
 mod workers;
 
 use std::sync::Arc;

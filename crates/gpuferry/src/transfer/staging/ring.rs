@@ -3,12 +3,16 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::board::{Batch, Board};
 use super::job::Job;
+use super::slicing::Pace;
 use super::slots::{DOWNLOAD_SLOTS, Slot, Slots, UPLOAD_SLOTS};
+use super::tuner::Tuner;
 use crate::backend::{Direction, RawCopy, SharedBackend};
 use crate::error::{Error, Result};
+use crate::host::copy::Stores;
 use crate::order::{Fence, Queue, Urgency};
 use crate::transfer::{Route, enqueue};
 
@@ -28,6 +32,8 @@ struct Lane {
     jobs: Vec<Progress>,
     /// The oldest first.
     passages: VecDeque<Passage>,
+    /// For lone copies and for pipelined ones, whose times can't be compared.
+    tuners: [Tuner; 2],
 }
 
 struct Progress {
@@ -43,6 +49,9 @@ struct Passage {
     job: Arc<Job>,
     range: Range<usize>,
     slot: Slot,
+    stores: Stores,
+    /// When it took the slot, if the tuner chose its stores.
+    tuned_at: Option<Instant>,
     stage: Stage,
 }
 
@@ -65,6 +74,7 @@ impl Ring {
                 most_slots,
                 jobs: Vec::new(),
                 passages: VecDeque::new(),
+                tuners: Default::default(),
             })
         };
         let lanes = [
@@ -132,8 +142,15 @@ impl Lane {
         while let Some(index) =
             self.passages.iter().position(|passage| matches!(passage.stage, Stage::Ended(_)))
         {
-            let Some(Passage { job, slot, stage, .. }) = self.passages.remove(index) else { break };
+            let Some(Passage { job, range, slot, stores, tuned_at, stage }) =
+                self.passages.remove(index)
+            else {
+                break;
+            };
             slots.give_back(slot);
+            if let Some(since) = tuned_at {
+                self.tuners[tuner_of(&job)].note(stores, range.len(), since.elapsed());
+            }
             if let Stage::Ended(Err(error)) = stage
                 && let Some(progress) =
                     self.jobs.iter_mut().find(|progress| Arc::ptr_eq(&progress.job, &job))
@@ -159,8 +176,17 @@ impl Lane {
                 let range = progress.begun..progress.job.slicing.end_of_slice(progress.begun);
                 assert!(range.len() <= slots.slot_bytes(), "slices are cut to fit a slot");
                 progress.begun = range.end;
-                let mut passage =
-                    Passage { job: progress.job.clone(), range, slot, stage: Stage::Waiting };
+                let fixed = progress.job.slicing.stores(range.start);
+                let stores = fixed.unwrap_or(self.tuners[tuner_of(&progress.job)].stores());
+                let tuned_at = fixed.is_none().then(Instant::now);
+                let mut passage = Passage {
+                    job: progress.job.clone(),
+                    range,
+                    slot,
+                    stores,
+                    tuned_at,
+                    stage: Stage::Waiting,
+                };
                 passage.step(&self.queue, board);
                 self.passages.push_back(passage);
             }
@@ -180,6 +206,10 @@ impl Lane {
         }
         self.jobs.len() < before
     }
+}
+
+fn tuner_of(job: &Job) -> usize {
+    usize::from(job.slicing.pace == Pace::Pipelined)
 }
 
 impl Progress {
@@ -205,7 +235,7 @@ impl Passage {
         // and it is retired only after the batch or the fence has ended.
         self.stage = unsafe {
             if by_host {
-                Stage::Host(board.post(copy, self.job.slicing, offset))
+                Stage::Host(board.post(copy, self.job.slicing, self.stores))
             } else {
                 queue
                     .submit(&[], |_, _| {

@@ -18,8 +18,8 @@ const LEAST_PER_THREAD: usize = 256 << 10;
 const LEAST_STREAMED: usize = 4 << 20;
 /// A smaller copy is done before a second thread would be up.
 const LEAST_SHARED: usize = 1 << 20;
-/// Streaming stores fill a slot faster, but the device reads it faster from the last-level cache.
-/// That pays once the workers are ahead of the link, which takes this many of them and this long.
+/// Cached stores can pay only once the workers are ahead of the link, which takes this many of them
+/// and this long.
 const FEWEST_FOR_CACHED: usize = 8;
 const LONGEST_STREAMED_UPLOAD: usize = 64 << 20;
 /// Nothing pushes an upload's end out of the workers' own caches, where the device reads at a third
@@ -49,8 +49,9 @@ pub(super) struct Slicing {
     /// How much shorter the first slice is.
     phase: usize,
     total: usize,
-    /// How the host copies up to `streamed_from`.
-    stores: Stores,
+    pub(super) pace: Pace,
+    /// How the host copies up to `streamed_from`. `None` leaves it to the tuner.
+    stores: Option<Stores>,
     streamed_from: usize,
 }
 
@@ -85,23 +86,22 @@ impl Slicing {
         };
         let (stores, streamed_from) = match (copy.direction, pace) {
             // Clearing a page has just brought it into the cache.
-            (Direction::Download, Pace::FreshPages) => (Stores::Plain, copy.bytes),
+            (Direction::Download, Pace::FreshPages) => (Some(Stores::Plain), copy.bytes),
             (Direction::Download, Pace::Alone) if copy.bytes < LEAST_STREAMED => {
-                (Stores::Plain, copy.bytes)
+                (Some(Stores::Plain), copy.bytes)
             }
-            (Direction::Upload, Pace::Pipelined) if crew >= FEWEST_FOR_CACHED => {
-                (Stores::Cached, copy.bytes)
-            }
+            (Direction::Upload, Pace::Pipelined) if crew >= FEWEST_FOR_CACHED => (None, copy.bytes),
             (Direction::Upload, _)
                 if crew >= FEWEST_FOR_CACHED && copy.bytes > LONGEST_STREAMED_UPLOAD =>
             {
-                (Stores::Cached, copy.bytes - STREAMED_TAIL)
+                (None, copy.bytes - STREAMED_TAIL)
             }
-            _ => (Stores::Streaming, 0),
+            _ => (None, 0),
         };
         let phase = if by_huge_pages { copy.destination % HUGE_PAGE.min(slice_bytes) } else { 0 };
         Self {
             urgency,
+            pace,
             helpers: crew - 1,
             piece_bytes,
             slice_bytes,
@@ -112,9 +112,9 @@ impl Slicing {
         }
     }
 
-    /// How the host copies the slice that starts at `offset`.
-    pub(super) fn stores(&self, offset: usize) -> Stores {
-        if offset < self.streamed_from { self.stores } else { Stores::Streaming }
+    /// How the host copies the slice that starts at `offset`, or `None` for the tuner's choice.
+    pub(super) fn stores(&self, offset: usize) -> Option<Stores> {
+        if offset < self.streamed_from { self.stores } else { Some(Stores::Streaming) }
     }
 
     /// Where the slice that starts at `offset` ends.
