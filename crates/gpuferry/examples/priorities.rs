@@ -12,7 +12,7 @@ fn main() -> gpuferry::Result<()> {
     }
     let bulk = gpu.stream()?;
     let (large, small) =
-        (gpu.pinned_from(&vec![1u8; 512 << 20])?, gpu.pinned_from(&[2u8; 1 << 20])?);
+        (gpu.pinned_from(&vec![1u8; 128 << 20])?, gpu.pinned_from(&[2u8; 1 << 20])?);
     let (mut large_on_gpu, mut small_on_gpu) = (gpu.zeros(large.len())?, gpu.zeros(small.len())?);
     gpu.synchronize()?;
 
@@ -26,7 +26,7 @@ fn main() -> gpuferry::Result<()> {
             Ok(start.elapsed())
         })?;
         assert!(bulk.download(&small_on_gpu)? == *small && bulk.download(&large_on_gpu)? == *large);
-        println!("1 MiB behind 512 MiB, at {priority:?} priority: {waited:?}");
+        println!("1 MiB behind 128 MiB, at {priority:?} priority: {waited:?}");
     }
     Ok(())
 }
