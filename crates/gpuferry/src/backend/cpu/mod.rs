@@ -3,6 +3,7 @@
 
 mod clock;
 mod history;
+mod memory;
 mod monitor;
 mod shuffle;
 mod streams;
@@ -11,19 +12,18 @@ mod thread;
 use std::collections::HashMap;
 use std::ffi::CStr;
 use std::ops::Range;
-use std::panic::Location;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use self::clock::Clock;
-use self::history::Actor;
+use self::memory::Memory;
 use self::monitor::Monitor;
 use self::streams::Streams;
 use self::thread::Mark;
-use super::origin::Origin;
+
 use super::pinned_ranges::PinnedRanges;
 use super::{
     Access, Argument, Backend, Callback, Code, Declare, Direction, EventHandle, Function, HostKind,
@@ -32,11 +32,8 @@ use super::{
 };
 use crate::error::{Error, Result};
 use crate::host::limits;
-use crate::host::pages::Pages;
-use crate::info::{DeviceInfo, DeviceKind};
 
-/// New memory holds this rather than zeros, which would hide a missing write.
-const JUNK: u8 = 0xA5;
+use crate::info::{DeviceInfo, DeviceKind};
 
 pub(crate) fn describe() -> DeviceInfo {
     DeviceInfo {
@@ -72,17 +69,9 @@ pub(crate) struct Cpu {
     urgent_streams: AtomicUsize,
     next_event: AtomicUsize,
     events: Mutex<HashMap<EventHandle, Arc<Mark>>>,
-    allocations: Mutex<HashMap<usize, Allocation>>,
+    memory: Memory,
     pinned: PinnedRanges,
     pin_limit: usize,
-}
-
-struct Allocation {
-    /// A mapping, since a heap would fragment around blocks this large.
-    pages: Pages,
-    made_at: &'static Location<'static>,
-    /// For the race checker: its drop, and what that came after.
-    release: Option<(Arc<Actor>, Clock)>,
 }
 
 impl Cpu {
@@ -90,13 +79,14 @@ impl Cpu {
     pub(crate) fn new(info: DeviceInfo, pin_limit: usize, checks: Checks) -> Self {
         let monitor = Arc::<Monitor>::default();
         Self {
+            memory: Memory::new(info.total_memory, monitor.clone()),
             info,
             streams: Mutex::new(Streams::new(monitor.clone(), checks)),
             monitor,
             urgent_streams: AtomicUsize::new(0),
             next_event: AtomicUsize::new(1),
             events: Mutex::default(),
-            allocations: Mutex::default(),
+
             pinned: PinnedRanges::default(),
             pin_limit,
         }
@@ -151,14 +141,6 @@ impl Cpu {
         self.streams.lock().learn(marks);
         self.monitor.check().map(|()| true)
     }
-
-    /// Allocating and freeing count as writes.
-    fn write_as_host(&self, acting: Option<(Arc<Actor>, Clock)>, pages: &Pages) -> Result<()> {
-        let range = span(pages.as_ptr().addr(), pages.len());
-        acting.map_or(Ok(()), |(actor, clock)| {
-            self.monitor.admit(&actor, &clock, range, Access::Write)
-        })
-    }
 }
 
 impl Drop for Cpu {
@@ -184,9 +166,7 @@ impl Backend for Cpu {
     }
 
     fn free_memory(&self) -> Result<usize> {
-        let allocated =
-            self.allocations.lock().values().map(|allocation| allocation.pages.len()).sum();
-        Ok(self.info.total_memory.saturating_sub(allocated))
+        Ok(self.memory.free_bytes())
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -283,43 +263,15 @@ impl Backend for Cpu {
 
     fn allocate(&self, bytes: usize) -> Result<usize> {
         self.monitor.check()?;
-        let free = self.free_memory()?;
-        let pages = (bytes <= free)
-            .then(|| Pages::new(bytes).ok())
-            .flatten()
-            .ok_or(Error::OutOfDeviceMemory { requested: bytes, free })?;
-        let made_at = Origin::current().site;
-        let acting = self.streams.lock().act_as_host("the allocation", made_at);
-        self.write_as_host(acting, &pages)?;
-        // SAFETY: the pages are this long, and ours alone.
-        unsafe { pages.as_ptr().write_bytes(JUNK, bytes) };
-        let address = pages.as_ptr().expose_provenance();
-        self.allocations.lock().insert(address, Allocation { pages, made_at, release: None });
-
-        Ok(address)
+        self.memory.allocate(bytes, &self.streams)
     }
 
     fn retire(&self, address: usize, after: &mut dyn Iterator<Item = EventHandle>) {
-        if let Some(Allocation { made_at, release, .. }) = self.allocations.lock().get_mut(&address)
-        {
-            *release = self.streams.lock().act_as_host("the release", made_at);
-            if let Some((_, clock)) = release {
-                after
-                    .filter_map(|event| self.mark_of(event))
-                    .for_each(|mark| clock.join(&mark.clock));
-            }
-        }
+        self.memory.retire(address, after.filter_map(|event| self.mark_of(event)), &self.streams);
     }
 
     unsafe fn free(&self, address: usize, _bytes: usize) {
-        let Some(Allocation { pages, release, .. }) = self.allocations.lock().remove(&address)
-        else {
-            return;
-        };
-        if self.write_as_host(release, &pages).is_err() {
-            // The other side of the race may be running.
-            std::mem::forget(pages);
-        }
+        self.memory.free(address);
     }
 
     fn free_stalls(&self) -> bool {
