@@ -5,7 +5,6 @@
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use std::thread::LocalKey;
 
 use parking_lot::Mutex;

@@ -19,7 +19,6 @@ pub(crate) use self::fence::Fence;
 pub(crate) use self::queue::{Queue, Urgency};
 pub(crate) use self::spare::{Lease, SpareQueues};
 pub(crate) use self::tracker::{Region, Tracker, Use};
-
 use crate::error::Result;
 
 /// Takes the outcome of a wait for work that uses borrowed memory. If the outcome doesn't prove

@@ -14,7 +14,6 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 pub use self::builder::{Priority, StreamBuilder};
-
 pub use self::event::Event;
 pub use self::kinds::{PerThreadStream, StreamKind};
 pub use self::pending::PendingCopy;

@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-
 use std::sync::Arc;
 
 use bytemuck::Pod;

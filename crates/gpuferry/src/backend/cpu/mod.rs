@@ -12,7 +12,6 @@ mod thread;
 use std::collections::HashMap;
 use std::ffi::CStr;
 use std::ops::Range;
-
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -23,7 +22,6 @@ use self::memory::Memory;
 use self::monitor::Monitor;
 use self::streams::Streams;
 use self::thread::Mark;
-
 use super::pinned_ranges::PinnedRanges;
 use super::{
     Access, Argument, Backend, Callback, Code, Declare, Direction, EventHandle, Function, HostKind,
@@ -32,7 +30,6 @@ use super::{
 };
 use crate::error::{Error, Result};
 use crate::host::limits;
-
 use crate::info::{DeviceInfo, DeviceKind};
 
 pub(crate) fn describe() -> DeviceInfo {

@@ -4,7 +4,6 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
