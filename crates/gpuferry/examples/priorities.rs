@@ -14,7 +14,6 @@ fn main() -> gpuferry::Result<()> {
     let (large, small) =
         (gpu.pinned_from(&vec![1u8; 128 << 20])?, gpu.pinned_from(&[2u8; 1 << 20])?);
     let (mut large_on_gpu, mut small_on_gpu) = (gpu.zeros(large.len())?, gpu.zeros(small.len())?);
-    gpu.synchronize()?;
 
     for priority in [Priority::Normal, Priority::High] {
         // Make it first: only copies that are queued while it exists leave gaps for it.

@@ -289,14 +289,7 @@ impl Bench<'_> {
     }
 
     fn name(&self, contender: Contender) -> &'static str {
-        match contender {
-            Contender::Ordinary => "ordinary",
-            Contender::Pinned => "pinned",
-            Contender::Scoped => "scoped",
-            Contender::Plain if self.on_gpu => "driver",
-            Contender::Plain => "memcpy",
-            Contender::Link => "link",
-        }
+        contender.name(self.on_gpu)
     }
 }
 

@@ -4,7 +4,7 @@
 //! sources are as cold as a user's would be.
 
 use anyhow::Result;
-use gpuferry::{Device, DeviceBuffer, PinnedBuffer, Stream};
+use gpuferry::{Destination, Device, DeviceBuffer, PinnedBuffer, Source, Stream};
 
 use super::bare::{BareMemory, BarePinned};
 use crate::measure::{Sample, filled, same_bytes, timed};
@@ -44,6 +44,19 @@ pub enum Contender {
     Link,
 }
 
+impl Contender {
+    pub fn name(self, on_gpu: bool) -> &'static str {
+        match self {
+            Self::Ordinary => "ordinary",
+            Self::Pinned => "pinned",
+            Self::Scoped => "scoped",
+            Self::Plain if on_gpu => "driver",
+            Self::Plain => "memcpy",
+            Self::Link => "link",
+        }
+    }
+}
+
 /// Device memory, and a means of copying to its front and from anywhere in it.
 trait Remote {
     fn upload(&mut self, source: &[u8]) -> Result<()>;
@@ -71,25 +84,28 @@ impl Ours {
     }
 }
 
+fn copy<'a>(
+    stream: &'a Stream,
+    scoped: bool,
+    source: impl Source<'a, u8>,
+    destination: impl Destination<'a, u8>,
+) -> Result<()> {
+    if scoped {
+        stream.scope(|s| s.copy(source, destination))?;
+    } else {
+        stream.copy(source, destination)?;
+    }
+    Ok(())
+}
+
 impl Remote for Ours {
     fn upload(&mut self, source: &[u8]) -> Result<()> {
-        let (stream, front) = (&self.stream, self.buffer.slice_mut(..source.len())?);
-        if self.scoped {
-            stream.scope(|s| s.copy(source, front))
-        } else {
-            stream.copy(source, front)
-        }?;
-        Ok(())
+        copy(&self.stream, self.scoped, source, self.buffer.slice_mut(..source.len())?)
     }
 
     fn download(&self, offset: usize, destination: &mut [u8]) -> Result<()> {
-        let (stream, part) = (&self.stream, self.buffer.slice(offset..offset + destination.len())?);
-        if self.scoped {
-            stream.scope(|s| s.copy(part, destination))
-        } else {
-            stream.copy(part, destination)
-        }?;
-        Ok(())
+        let part = self.buffer.slice(offset..offset + destination.len())?;
+        copy(&self.stream, self.scoped, part, destination)
     }
 
     fn set_scoped(&mut self, scoped: bool) {

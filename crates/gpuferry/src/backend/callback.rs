@@ -13,8 +13,8 @@ use crate::error::{Error, Result};
 
 thread_local! {
     static INSIDE: Cell<bool> = const { Cell::new(false) };
-static CATCHING_UP: Cell<bool> = const { Cell::new(false) };
-static TEARING_DOWN: Cell<bool> = const { Cell::new(false) };
+    static CATCHING_UP: Cell<bool> = const { Cell::new(false) };
+    static TEARING_DOWN: Cell<bool> = const { Cell::new(false) };
 }
 
 static POSTPONED: Mutex<Vec<Box<dyn FnOnce() + Send>>> = Mutex::new(Vec::new());

@@ -35,6 +35,7 @@ impl StreamHandle {
 /// The same for every value that means one stream: its handle, and the thread of a per-thread one.
 pub(crate) type StreamKey = (StreamHandle, Option<ThreadId>);
 
+pub(crate) const DEFAULT_STREAM_TRAITS: StreamTraits = StreamTraits { blocking: true, priority: 0 };
 pub(crate) const LEGACY_NAME: &str = "legacy default stream";
 pub(crate) const PER_THREAD_NAME: &str = "per-thread default stream";
 

@@ -26,14 +26,12 @@ impl DeviceSelector {
     /// Reads `GPUFERRY_DEVICE`. Unset or empty means [`Auto`](Self::Auto).
     pub fn from_env() -> Result<Self> {
         match checks::variable(VARIABLE).map(|value| Self::parse(VARIABLE, &value)).transpose()? {
-            Some(Self::Cuda(ordinal)) if checks::from_env()? != Checks::default() => {
-                Err(Error::invalid(
-                    VARIABLE,
-                    format!(
-                        "it names GPU {ordinal}, but GPUFERRY_CHECK or GPUFERRY_SHUFFLE needs the CPU device; unset one of them"
-                    ),
-                ))
-            }
+            Some(Self::Cuda(ordinal)) if checks::from_env()?.any() => Err(Error::invalid(
+                VARIABLE,
+                format!(
+                    "it names GPU {ordinal}, but GPUFERRY_CHECK or GPUFERRY_SHUFFLE needs the CPU device; unset one of them"
+                ),
+            )),
             named => Ok(named.unwrap_or_default()),
         }
     }
@@ -58,7 +56,7 @@ impl DeviceSelector {
         cpu: impl FnOnce() -> Result<Device>,
     ) -> Result<Device> {
         let first_gpu = || {
-            if checks == Checks::default() {
+            if !checks.any() {
                 return cuda(0);
             }
             Err(Error::NoGpu {

@@ -30,6 +30,15 @@ impl Backoff {
     }
 }
 
+/// Polls until `is_done`, for at most `limit`, and returns its last answer.
+pub(crate) fn poll(limit: Duration, is_done: impl Fn() -> bool) -> bool {
+    let backoff = Backoff::new();
+    while !is_done() && backoff.since.elapsed() < limit {
+        backoff.pause();
+    }
+    is_done()
+}
+
 /// Passes a microsecond or two, and gives way if the thread we wait for needs this core.
 pub(crate) fn spin() {
     for _ in 0..16 {

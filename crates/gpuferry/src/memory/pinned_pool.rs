@@ -117,7 +117,6 @@ impl PinnedPool {
     /// The caller holds `resizing`.
     fn grow(&self, size: usize, pin: impl Fn() -> Result<PinnedRange>) -> Result<PinnedRange> {
         drop(self.make_room(size)?);
-
         let block = match pin() {
             // The system's own limit may be lower than ours, and idle blocks count towards it.
             Err(Error::PinningRefused { .. }) if self.release_idle() => pin(),

@@ -37,8 +37,7 @@ pub(crate) struct Queue {
     timeline: Arc<Timeline>,
     /// Whether the handle is ours to destroy.
     owned: bool,
-
-    blocking: bool,
+    traits: StreamTraits,
     /// The one thread on which the handle means this stream, if there is only one.
     thread: Option<ThreadId>,
     urgency: Urgency,
@@ -78,11 +77,15 @@ impl Queue {
             handle,
             timeline: Timeline::new(backend.clone()),
             owned: false,
-            blocking: traits.blocking,
+            traits,
             thread: (handle == StreamHandle::PER_THREAD).then(|| std::thread::current().id()),
             urgency,
             relay: Mutex::new(None),
         }
+    }
+
+    pub(crate) fn traits(&self) -> StreamTraits {
+        self.traits
     }
 
     pub(crate) fn urgency(&self) -> Urgency {
@@ -157,11 +160,6 @@ impl Queue {
         Ok(())
     }
 
-    /// Whether its operations also come after work on other streams that no tracker knows.
-    pub(crate) fn is_blocking(&self) -> bool {
-        self.blocking
-    }
-
     /// Within an operation, has `queue` queue a copy of `bytes` over the link: whole, or in slices
     /// while there are urgent streams to make way for. `bytes` is not zero.
     pub(crate) fn share_link(
@@ -178,7 +176,7 @@ impl Queue {
         let mut relay = self.relay.lock();
         let relay = match &mut *relay {
             Some(relay) => relay,
-            none => none.insert(Relay::new(self.backend(), self.blocking)?),
+            none => none.insert(Relay::new(self.backend(), self.traits.blocking)?),
         };
         relay.carry(self.handle, bytes, queue)
     }

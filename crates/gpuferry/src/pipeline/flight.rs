@@ -18,7 +18,7 @@ use crate::memory::DeviceViewMut;
 use crate::order::{Fence, Lease, Region, Urgency};
 use crate::stream::Stream;
 use crate::transfer::staging::{Pace, Stager, Ticket};
-use crate::transfer::{self, Route};
+use crate::transfer::{self, Route, RouteChoice};
 
 /// Dropping it waits for everything that it started, through its tickets and its leases.
 pub(super) struct Flights<'a> {
@@ -74,7 +74,7 @@ impl<'a> Flights<'a> {
             plan,
             memory: memory.0.region,
             stager: &device.shared.stager,
-            stream: Stream::internal(device, (*compute).clone(), "pipeline"),
+            stream: Stream::on(device, (*compute).clone(), "pipeline".into(), RouteChoice::Auto),
             downloads: lease()?,
             uploads: lease()?,
             _compute: compute,

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{Stream, StreamKind};
+use super::Stream;
 use crate::backend::StreamTraits;
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -88,16 +88,10 @@ impl StreamBuilder<'_> {
     pub fn build(&self) -> Result<Stream> {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let traits = StreamTraits { blocking: self.blocking, priority: self.level()? };
-
         let numbered = || format!("stream {}", MADE.fetch_add(1, Ordering::Relaxed) + 1);
         let name = self.name.clone().unwrap_or_else(numbered);
         let queue = Queue::new(&self.device.shared.backend, &name, traits, Urgency::of(traits))?;
-        Ok(Stream {
-            kind: if self.blocking { StreamKind::Blocking } else { StreamKind::NonBlocking },
-            priority: traits.priority,
-            route: self.route,
-            ..Stream::internal(self.device, Arc::new(queue), &name)
-        })
+        Ok(Stream::on(self.device, Arc::new(queue), name, self.route))
     }
 
     /// The driver would clamp a level silently.

@@ -6,10 +6,13 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::Stream;
-use crate::backend::{LEGACY_NAME, PER_THREAD_NAME, StreamHandle, StreamTraits, callback};
+use crate::backend::{
+    DEFAULT_STREAM_TRAITS, LEGACY_NAME, PER_THREAD_NAME, StreamHandle, StreamTraits, callback,
+};
 use crate::device::Device;
 use crate::error::Result;
 use crate::order::{Queue, Urgency};
+use crate::transfer::RouteChoice;
 
 /// How CUDA orders a stream against others by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,18 +47,16 @@ impl Deref for PerThreadStream {
     }
 }
 
-const DEFAULT_TRAITS: StreamTraits = StreamTraits { blocking: true, priority: 0 };
-
 impl Device {
     /// CUDA's legacy default stream, which PyTorch, CuPy and cudarc use unless told otherwise.
     pub fn legacy_stream(&self) -> Stream {
-        self.borrow(StreamHandle::LEGACY, DEFAULT_TRAITS)
+        self.borrow(StreamHandle::LEGACY, DEFAULT_STREAM_TRAITS)
     }
 
     /// The calling thread's default stream.
     pub fn per_thread_stream(&self) -> PerThreadStream {
         PerThreadStream {
-            stream: self.borrow(StreamHandle::PER_THREAD, DEFAULT_TRAITS),
+            stream: self.borrow(StreamHandle::PER_THREAD, DEFAULT_STREAM_TRAITS),
             this_thread: PhantomData,
         }
     }
@@ -72,7 +73,7 @@ impl Device {
         callback::forbid()?;
         let handle = StreamHandle(raw.expose_provenance().max(StreamHandle::LEGACY.0));
         let traits = match handle {
-            StreamHandle::LEGACY | StreamHandle::PER_THREAD => DEFAULT_TRAITS,
+            StreamHandle::LEGACY | StreamHandle::PER_THREAD => DEFAULT_STREAM_TRAITS,
             // SAFETY: the caller's promise.
             _ => unsafe { self.shared.backend.inspect_stream(handle) }?,
         };
@@ -80,15 +81,12 @@ impl Device {
     }
 
     fn borrow(&self, handle: StreamHandle, traits: StreamTraits) -> Stream {
-        let foreign = || format!("foreign stream {:#x}", handle.0);
-        let (kind, name) = match handle {
-            StreamHandle::LEGACY => (StreamKind::Legacy, LEGACY_NAME.into()),
-            StreamHandle::PER_THREAD => (StreamKind::PerThread, PER_THREAD_NAME.into()),
-            _ if traits.blocking => (StreamKind::Blocking, foreign()),
-            _ => (StreamKind::NonBlocking, foreign()),
+        let name = match handle {
+            StreamHandle::LEGACY => LEGACY_NAME.into(),
+            StreamHandle::PER_THREAD => PER_THREAD_NAME.into(),
+            StreamHandle(other) => format!("foreign stream {other:#x}"),
         };
-
         let queue = Queue::borrowed(&self.shared.backend, handle, traits, Urgency::of(traits));
-        Stream { kind, priority: traits.priority, ..Stream::internal(self, Arc::new(queue), &name) }
+        Stream::on(self, Arc::new(queue), name, RouteChoice::Auto)
     }
 }

@@ -19,6 +19,7 @@ pub use self::kinds::{PerThreadStream, StreamKind};
 pub use self::pending::PendingCopy;
 pub use self::raw::RawAccess;
 pub use self::scope::Scope;
+use crate::backend::StreamHandle;
 use crate::backend::origin::{Origin, Serving};
 use crate::device::Device;
 use crate::error::{Error, Result, byte_size};
@@ -35,22 +36,13 @@ pub struct Stream {
     pub(crate) queue: Arc<Queue>,
     device: Device,
     name: String,
-    kind: StreamKind,
-    priority: i32,
+
     route: RouteChoice,
 }
 
 impl Stream {
-    /// A non-blocking stream with the default settings.
-    pub(crate) fn internal(device: &Device, queue: Arc<Queue>, name: &str) -> Self {
-        Self {
-            queue,
-            device: device.clone(),
-            name: name.into(),
-            kind: StreamKind::NonBlocking,
-            priority: 0,
-            route: RouteChoice::Auto,
-        }
+    pub(crate) fn on(device: &Device, queue: Arc<Queue>, name: String, route: RouteChoice) -> Self {
+        Self { queue, device: device.clone(), name, route }
     }
 
     /// What reports call this stream. See [`StreamBuilder::name`].
@@ -60,12 +52,17 @@ impl Stream {
 
     /// How it is ordered against the legacy default stream.
     pub fn kind(&self) -> StreamKind {
-        self.kind
+        match self.queue.handle() {
+            StreamHandle::LEGACY => StreamKind::Legacy,
+            StreamHandle::PER_THREAD => StreamKind::PerThread,
+            _ if self.queue.traits().blocking => StreamKind::Blocking,
+            _ => StreamKind::NonBlocking,
+        }
     }
 
     /// Its kernels' priority, where lower is more urgent. `None` if the device has no priorities.
     pub fn priority(&self) -> Option<i32> {
-        self.device.info().priority_range.as_ref().map(|_| self.priority)
+        self.device.info().priority_range.as_ref().map(|_| self.queue.traits().priority)
     }
 
     /// Whether its copies overtake those of other streams. See [`Priority`].

@@ -25,7 +25,7 @@ pub struct Scope<'scope, 'host> {
 /// What a scope has to see to at its end.
 #[derive(Default)]
 struct Debts<'host> {
-    /// The streams to wait for, besides the first.
+    /// The streams that `on` named.
     others: Vec<&'host Stream>,
     registrations: Vec<(&'host Device, Arc<Registration>)>,
 }
@@ -57,7 +57,8 @@ impl Stream {
         let debts = RefCell::default();
         let outcome =
             catch_unwind(AssertUnwindSafe(|| body(Scope { stream: self, debts: &debts })));
-        let Debts { others, registrations } = debts.take();
+        let Debts { mut others, registrations } = debts.take();
+        others.retain(|&other| !std::ptr::eq(other, self));
         let streams = || others.iter().copied().chain([self]);
         let mut ended = streams().map(|stream| stream.queue.drain()).fold(Ok(()), Result::and);
         for (device, registration) in registrations {

@@ -106,7 +106,7 @@ impl<'a> Transfer<'a> {
     /// Waits for everything that the copy comes after.
     fn wait_for_turn(&self, queue: &Queue) -> Result<()> {
         // Only real work makes a blocking stream wait for the legacy one, so one byte goes ahead.
-        let first_byte = RawCopy { bytes: usize::from(queue.is_blocking()), ..self.copy };
+        let first_byte = RawCopy { bytes: usize::from(queue.traits().blocking), ..self.copy };
         // SAFETY: it is a part of the copy, as in `run_by`. The driver reads a byte early only if it is
         // ordinary memory, on which nothing is pending.
         queue.run(&self.uses[..self.tracked], |_, _| unsafe {

@@ -15,8 +15,8 @@ crate::cases![
 fn a_fault_in_a_pipeline_reaches_every_waiter(rig: &Rig) -> Result<()> {
     // A fault ruins a GPU's context for the whole process.
     if rig.on_gpu() && !is_alone() {
-        let output = rig.run_alone(&[]);
-        assert!(output.contains("1 passed"), "{output}");
+        let (succeeded, output) = rig.run_alone(&[]);
+        assert!(succeeded && output.contains("1 passed"), "{output}");
         return Ok(());
     }
 

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use gpuferry::{
-    CopyKernel, DeviceBuffer, DeviceSelector, Error, Lent, PendingCopy, PinnedBuffer, Result,
-    Scope, Stream, StreamKind,
+    CopyKernel, DeviceBuffer, Error, Lent, PendingCopy, PinnedBuffer, Result, Scope, Stream,
+    StreamKind,
 };
 use proptest::prelude::*;
 
-use crate::rig::{self, MIB, Rig, apply_affine, assert_same, random, runner};
+use crate::rig::{MIB, Rig, apply_affine, assert_same, random, runner};
 
 crate::cases![random_programs_match_a_sequential_model, a_wait_that_is_taken_out_is_reported];
 
@@ -232,7 +232,7 @@ fn run_checked(
     steps: &[Step],
     unordered: Option<usize>,
 ) -> Result<()> {
-    let rig = Rig::new(rig::checked(seed), DeviceSelector::Cpu, rig.case.clone())?;
+    let rig = rig.fresh_checked(seed)?;
     run(&rig, &CopyKernel::new(&rig.device)?, cell_len, steps, unordered)
 }
 

@@ -22,10 +22,6 @@ crate::cases![
     one_variable_turns_the_checker_on,
 ];
 
-fn fresh(rig: &Rig, seed: u64) -> Result<Rig> {
-    Rig::new(rig::checked(seed), DeviceSelector::Cpu, rig.case.clone())
-}
-
 /// The race that `program` ends in, if any.
 fn race_in(rig: &Rig, program: impl FnOnce() -> Result<()>) -> Option<Race> {
     match program().and_then(|()| rig.device.synchronize()) {
@@ -43,7 +39,7 @@ fn raw_write(rig: &Rig, stream: &gpuferry::Stream, x: u64, len: usize) -> Result
 
 fn a_report_names_both_sides_and_the_missing_wait(rig: &Rig) -> Result<()> {
     for seed in 0..8 {
-        let rig = &fresh(rig, seed)?;
+        let rig = &rig.fresh_checked(seed)?;
         let [loader, worker] = ["loader", "worker"]
             .map(|name| rig.device.stream_builder().name(name).build().unwrap());
         let mut buffer = loader.upload(&[0u32; 100])?;
@@ -164,7 +160,7 @@ fn two_threads_default_streams_are_told_apart(rig: &Rig) -> Result<()> {
 
 fn a_release_counts_as_a_write(rig: &Rig) -> Result<()> {
     for seed in 0..8 {
-        let rig = &fresh(rig, seed)?;
+        let rig = &rig.fresh_checked(seed)?;
         let (mut buffer, line) = (rig.stream.upload(&[0u32; 9])?, line!());
         if seed >= 4 {
             // The release then waits for this fill, and so takes place after the next wait.
@@ -182,7 +178,7 @@ fn a_release_counts_as_a_write(rig: &Rig) -> Result<()> {
 
 fn a_seed_picks_a_schedule_and_repeats_it(rig: &Rig) -> Result<()> {
     let schedule = |seed| -> Result<Vec<(usize, usize)>> {
-        let (streams, (tell, told)) = (fresh(rig, seed)?.streams()?, channel());
+        let (streams, (tell, told)) = (rig.fresh_checked(seed)?.streams()?, channel());
         for step in 0..4 {
             for (index, stream) in streams[..3].iter().enumerate() {
                 let tell = tell.clone();
@@ -207,7 +203,7 @@ fn a_seed_picks_a_schedule_and_repeats_it(rig: &Rig) -> Result<()> {
 
 fn a_seed_repeats_the_schedule_of_a_pipeline(rig: &Rig) -> Result<()> {
     let schedule = |seed| -> Result<Vec<(usize, usize)>> {
-        let (rig, (tell, told)) = (fresh(rig, seed)?, channel());
+        let (rig, (tell, told)) = (rig.fresh_checked(seed)?, channel());
         let (streams, mut ordinary) = (rig.streams()?, vec![0u32; MIB / 4]);
         let pinned = rig.device.pinned_from(&ordinary)?;
         Pipeline::new(&rig.device)
@@ -246,12 +242,15 @@ fn a_polling_program_is_not_starved(rig: &Rig) -> Result<()> {
 fn a_race_that_no_call_returned_fails_the_test(rig: &Rig) -> Result<()> {
     if !is_alone() {
         for panics in ["no", "yes"] {
-            let output = rig.run_alone(&[("PANICS", panics)]);
-            assert!(output.contains("1 failed") && output.contains("the missing wait"), "{output}");
+            let (succeeded, output) = rig.run_alone(&[("PANICS", panics)]);
+            assert!(
+                !succeeded && output.contains("1 failed") && output.contains("the missing wait"),
+                "{output}"
+            );
         }
         return Ok(());
     }
-    let rig = fresh(rig, 0)?;
+    let rig = rig.fresh_checked(0)?;
     let mut buffer = rig.device.zeros::<u32>(9)?;
     rig.stream.fill(&mut buffer, 1)?;
     raw_write(&rig, &rig.device.stream()?, buffer.device_ptr(), 9)?;
@@ -262,10 +261,12 @@ fn a_race_that_no_call_returned_fails_the_test(rig: &Rig) -> Result<()> {
 fn one_variable_turns_the_checker_on(rig: &Rig) -> Result<()> {
     assert_error!(rig::checked(0).open(DeviceSelector::Cuda(0)), Unsupported, "CPU device");
     if !is_alone() {
-        let output = rig.run_alone(&[("GPUFERRY_CHECK", "1"), ("GPUFERRY_DEVICE", "")]);
-        assert!(output.contains("1 passed"), "{output}");
-        let output = rig.run_alone(&[("GPUFERRY_CHECK", "1"), ("GPUFERRY_DEVICE", "0")]);
-        assert!(output.contains("unset one of them"), "{output}");
+        let (succeeded, output) =
+            rig.run_alone(&[("GPUFERRY_CHECK", "1"), ("GPUFERRY_DEVICE", "")]);
+        assert!(succeeded && output.contains("1 passed"), "{output}");
+        let (succeeded, output) =
+            rig.run_alone(&[("GPUFERRY_CHECK", "1"), ("GPUFERRY_DEVICE", "0")]);
+        assert!(!succeeded && output.contains("unset one of them"), "{output}");
         return Ok(());
     }
     assert_eq!(Device::auto()?.info().kind, DeviceKind::Cpu);

@@ -62,6 +62,11 @@ impl Rig {
         })
     }
 
+    /// This case on a new CPU device that shuffles its work and checks for races.
+    pub fn fresh_checked(&self, seed: u64) -> Result<Self> {
+        Self::new(checked(seed), DeviceSelector::Cpu, self.case.clone())
+    }
+
     pub fn on_gpu(&self) -> bool {
         self.device.info().kind == DeviceKind::Cuda
     }
@@ -71,8 +76,9 @@ impl Rig {
         builder.open(self.selector)
     }
 
-    /// Runs this case in a process of its own, where `is_alone`, and gives all that it printed.
-    pub fn run_alone(&self, variables: &[(&str, &str)]) -> String {
+    /// Runs this case in a process of its own, where `is_alone`, and gives whether that
+    /// succeeded, and all that it printed.
+    pub fn run_alone(&self, variables: &[(&str, &str)]) -> (bool, String) {
         let mut child = Command::new(std::env::current_exe().unwrap());
         let output = child
             .args(["--exact", &self.case])
@@ -80,7 +86,10 @@ impl Rig {
             .envs(variables.iter().copied())
             .output()
             .unwrap();
-        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into()
+        (
+            output.status.success(),
+            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into(),
+        )
     }
 
     /// A stream of each kind that may be shared between threads.
@@ -185,7 +194,7 @@ pub fn is_alone() -> bool {
 }
 
 /// Whether a tool such as `compute-sanitizer` makes calls wait that otherwise wouldn't.
-pub fn is_serialized() -> bool {
+fn is_serialized() -> bool {
     std::env::var_os("GPUFERRY_TEST_SERIALIZED").is_some()
 }
 

@@ -24,7 +24,6 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
         (stream(Priority::Low)?, stream(Priority::Low)?, stream(Priority::High)?);
     let (mut long, mut small) =
         (Spin::new(device, BLOCKS, BLOCK_TIME)?, Spin::new(device, 1, Duration::ZERO)?);
-    device.synchronize()?;
 
     let timings = contest(&[&low, &high], bench.rounds(5, 21), |stream| {
         long.launch(&busy)?;

@@ -9,30 +9,26 @@ use crate::report::Bound;
 
 const BYTES: usize = 4 << 10;
 /// Ours, and then the baselines, which need a GPU.
-const CONTENDERS: [(Contender, &str); 5] = [
-    (Contender::Ordinary, "ordinary"),
-    (Contender::Pinned, "pinned"),
-    (Contender::Scoped, "scoped"),
-    (Contender::Plain, "driver"),
-    (Contender::Link, "link"),
-];
+const CONTENDERS: [Contender; 5] =
+    [Contender::Ordinary, Contender::Pinned, Contender::Scoped, Contender::Plain, Contender::Link];
 /// Positions in `CONTENDERS`.
 const RIVALS: [(usize, usize); 3] = [(0, 3), (1, 4), (2, 4)];
 
 pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
-    let contenders = &CONTENDERS[..if bench.on_gpu() { CONTENDERS.len() } else { RIVALS.len() }];
+    let on_gpu = bench.on_gpu();
+    let contenders = &CONTENDERS[..if on_gpu { CONTENDERS.len() } else { RIVALS.len() }];
     let (mut course, mut rows) = (Course::new(bench.device, BYTES)?, Vec::new());
     for way in [Way::Up, Way::Down] {
         course.prepare(way)?;
-        let timings = contest(contenders, bench.rounds(101, 1001), |(contender, _)| {
+        let timings = contest(contenders, bench.rounds(101, 1001), |contender| {
             course.run(contender, way, BYTES)
         })?;
         for (ours, theirs) in RIVALS.into_iter().filter(|&(_, theirs)| theirs < timings.len()) {
             let name = format!(
                 "{}/4KiB: {} / {}, time",
                 way.name(),
-                CONTENDERS[ours].1,
-                CONTENDERS[theirs].1
+                CONTENDERS[ours].name(on_gpu),
+                CONTENDERS[theirs].name(on_gpu)
             );
             bench.aim(
                 name,
@@ -41,7 +37,10 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
             );
         }
         rows.extend(
-            contenders.iter().map(|(_, name)| format!("{}/{name}", way.name())).zip(timings),
+            contenders
+                .iter()
+                .map(|contender| format!("{}/{}", way.name(), contender.name(on_gpu)))
+                .zip(timings),
         );
     }
     bench.tabulate("4 KiB copy and wait", "4KiB", rows);

@@ -177,7 +177,7 @@ impl Cargo {
         if way == Way::Down {
             stream.copy(&self.data, &mut self.on_device)?;
         }
-        Ok(stream.device().synchronize()?)
+        Ok(())
     }
 
     /// Copies another part of the data to the front of the other side, and gives the time.

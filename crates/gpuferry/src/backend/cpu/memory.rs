@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::panic::Location;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
@@ -24,6 +25,8 @@ type HostAccess = Option<(Arc<Actor>, Clock)>;
 
 pub(super) struct Memory {
     total: usize,
+    /// Every allocation asks for it, so it is not summed each time.
+    allocated: AtomicUsize,
     monitor: Arc<Monitor>,
     /// Locked before the streams.
     allocations: Mutex<HashMap<usize, Allocation>>,
@@ -38,12 +41,11 @@ struct Allocation {
 
 impl Memory {
     pub(super) fn new(total: usize, monitor: Arc<Monitor>) -> Self {
-        Self { total, monitor, allocations: Mutex::default() }
+        Self { total, allocated: AtomicUsize::new(0), monitor, allocations: Mutex::default() }
     }
 
     pub(super) fn free_bytes(&self) -> usize {
-        let allocated = self.allocations.lock().values().map(|taken| taken.pages.len()).sum();
-        self.total.saturating_sub(allocated)
+        self.total.saturating_sub(self.allocated.load(Ordering::Relaxed))
     }
 
     pub(super) fn allocate(&self, bytes: usize, streams: &Mutex<Streams>) -> Result<usize> {
@@ -57,6 +59,7 @@ impl Memory {
         unsafe { pages.as_ptr().write_bytes(JUNK, bytes) };
         let address = pages.as_ptr().expose_provenance();
         self.allocations.lock().insert(address, Allocation { pages, made_at, release: None });
+        self.allocated.fetch_add(bytes, Ordering::Relaxed);
         Ok(address)
     }
 
@@ -79,9 +82,9 @@ impl Memory {
 
     pub(super) fn free(&self, address: usize) {
         let freed = self.allocations.lock().remove(&address);
-        if let Some(Allocation { pages, release, .. }) = freed
-            && self.admit(release, &pages).is_err()
-        {
+        let Some(Allocation { pages, release, .. }) = freed else { return };
+        self.allocated.fetch_sub(pages.len(), Ordering::Relaxed);
+        if self.admit(release, &pages).is_err() {
             // The other side of the race may be running.
             std::mem::forget(pages);
         }

@@ -54,6 +54,12 @@ pub(crate) struct Checks {
     pub(crate) shuffle: Option<u64>,
 }
 
+impl Checks {
+    pub(crate) fn any(self) -> bool {
+        self.races || self.shuffle.is_some()
+    }
+}
+
 /// A new device that shares nothing with any other.
 pub(crate) fn open(checks: Checks) -> SharedBackend {
     Arc::new(Cpu::new(describe(), usize::MAX, checks))
@@ -83,7 +89,6 @@ impl Cpu {
             urgent_streams: AtomicUsize::new(0),
             next_event: AtomicUsize::new(1),
             events: Mutex::default(),
-
             pinned: PinnedRanges::default(),
             pin_limit,
         }
@@ -144,7 +149,7 @@ impl Drop for Cpu {
     fn drop(&mut self) {
         let streams = self.streams.get_mut();
         if streams.checks_races() {
-            let (ends, monitor) = (streams.ends(|_, _| true), self.monitor.clone());
+            let (ends, monitor) = (streams.ends(|_| true), self.monitor.clone());
             streams.demand(&ends);
             callback::tear_down(move || {
                 monitor.raise_untold_race(|| ends.iter().all(|end| end.passed.get().is_some()))
@@ -167,7 +172,7 @@ impl Backend for Cpu {
     }
 
     fn synchronize(&self) -> Result<()> {
-        let ends = self.streams.lock().ends(|_, _| true);
+        let ends = self.streams.lock().ends(|_| true);
         self.wait_for(&ends)
     }
 
@@ -231,7 +236,7 @@ impl Backend for Cpu {
             let after = if event.0 & 1 == 1 {
                 streams.predecessors(id)
             } else {
-                streams.ends(|other, _| other == id)
+                Vec::from_iter(streams.own_end(id))
             };
             streams.push(id, after, None)
         })?;

@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -12,7 +12,7 @@ use super::clock::Clock;
 use super::history::{Actor, History};
 use crate::backend::{Access, callback};
 use crate::error::{Error, Result};
-use crate::host::backoff::Backoff;
+use crate::host::backoff;
 
 /// A kernel may be waiting for a program that has moved on.
 const LONGEST_LAST_WAIT: Duration = Duration::from_secs(10);
@@ -43,10 +43,7 @@ impl Monitor {
     /// Once the device `is_idle`, makes a race known that no call has returned: a test that ends too
     /// soon has to fail all the same, and one that is failing needs the cause.
     pub(super) fn raise_untold_race(&self, is_idle: impl Fn() -> bool) {
-        let (since, backoff) = (Instant::now(), Backoff::new());
-        while !is_idle() && !self.has_fault() && since.elapsed() < LONGEST_LAST_WAIT {
-            backoff.pause();
-        }
+        backoff::poll(LONGEST_LAST_WAIT, || is_idle() || self.has_fault());
         match self.fault.get().filter(|_| self.has_race() && !self.told.load(Ordering::Relaxed)) {
             Some(race) if std::thread::panicking() => eprintln!("gpuferry found {race}"),
             Some(race) => panic!("{race}"),

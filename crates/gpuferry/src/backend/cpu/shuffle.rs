@@ -9,13 +9,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fastrand::Rng;
 use parking_lot::Mutex;
 
 use super::clock::Step;
-use crate::host::backoff::Backoff;
+use crate::host::backoff;
 
 /// A program may wait for a callback by its own means, and a kernel may wait for the program. So
 /// after this long with no progress at all, operations go on out of turn.
@@ -97,14 +97,7 @@ impl Shuffler {
             return false;
         }
         drop(state);
-        let poll = || {
-            let (since, backoff) = (Instant::now(), Backoff::new());
-            while !has_ended() && since.elapsed() < PATIENCE {
-                backoff.pause();
-            }
-            has_ended().then_some(())
-        };
-        patiently(&self.ends, poll).is_some()
+        patiently(&self.ends, || backoff::poll(PATIENCE, &has_ended).then_some(())).is_some()
     }
 }
 

@@ -14,7 +14,9 @@ use super::monitor::Monitor;
 use super::shuffle::Shuffler;
 use super::thread::{self, Mark, Task, Work};
 use crate::backend::origin::Origin;
-use crate::backend::{LEGACY_NAME, PER_THREAD_NAME, StreamHandle, StreamKey, StreamTraits};
+use crate::backend::{
+    DEFAULT_STREAM_TRAITS, LEGACY_NAME, PER_THREAD_NAME, StreamHandle, StreamKey, StreamTraits,
+};
 use crate::error::{Error, Result};
 
 const LEGACY: usize = StreamHandle::LEGACY.0;
@@ -32,7 +34,6 @@ pub(super) struct Streams {
     /// they tell each other can't be seen from here.
     host: Option<Clock>,
     calls: u64,
-
     /// Destroyed ones too.
     streams: BTreeMap<usize, Stream>,
     per_thread: HashMap<ThreadId, (usize, Weak<()>)>,
@@ -52,9 +53,8 @@ impl Streams {
             monitor,
             shuffler: checks.shuffle.map(Shuffler::new),
             checks_races: checks.races,
-            host: (checks != Checks::default()).then(Clock::default),
+            host: checks.any().then(Clock::default),
             calls: 0,
-
             streams: BTreeMap::new(),
             per_thread: HashMap::new(),
         }
@@ -84,12 +84,11 @@ impl Streams {
 
     /// The id behind a handle. The default streams start on first use.
     pub(super) fn resolve(&mut self, handle: StreamHandle) -> Result<usize> {
-        let blocking = StreamTraits { blocking: true, priority: 0 };
         if self.streams.get(&handle.0).is_some_and(|stream| stream.tasks.is_some()) {
             return Ok(handle.0);
         }
         match handle {
-            StreamHandle::LEGACY => self.start(LEGACY, LEGACY_NAME, blocking),
+            StreamHandle::LEGACY => self.start(LEGACY, LEGACY_NAME, DEFAULT_STREAM_TRAITS),
             StreamHandle::PER_THREAD => {
                 let this = std::thread::current().id();
                 if let Some(&(id, _)) = self.per_thread.get(&this) {
@@ -97,8 +96,10 @@ impl Streams {
                 }
                 self.destroy_orphans();
                 let name = format!("{PER_THREAD_NAME} of {this:?}");
-                let (id, alive) =
-                    (self.create(&name, blocking)?, THIS_THREAD.try_with(Arc::downgrade));
+                let (id, alive) = (
+                    self.create(&name, DEFAULT_STREAM_TRAITS)?,
+                    THIS_THREAD.try_with(Arc::downgrade),
+                );
                 self.per_thread.insert(this, (id, alive.unwrap_or_default()));
                 Ok(id)
             }
@@ -127,21 +128,33 @@ impl Streams {
         self.streams[&id].traits
     }
 
-    /// The ends of the streams that `chosen` picks by id and traits.
-    pub(super) fn ends(&self, chosen: impl Fn(usize, StreamTraits) -> bool) -> Vec<Arc<Mark>> {
-        let streams = self.streams.iter().filter(|&(&id, stream)| chosen(id, stream.traits));
-        streams.filter_map(|(_, stream)| stream.last.clone()).collect()
+    /// The ends of the streams that `chosen` picks.
+    pub(super) fn ends(&self, chosen: impl Fn(StreamTraits) -> bool) -> Vec<Arc<Mark>> {
+        let streams = self.streams.values().filter(|stream| chosen(stream.traits));
+        streams.filter_map(|stream| stream.last.clone()).collect()
+    }
+
+    /// The end of a stream's own work, if it has had any.
+    pub(super) fn own_end(&self, id: usize) -> Option<Arc<Mark>> {
+        self.streams.get(&id)?.last.clone()
     }
 
     /// What a wait for a stream waits for.
     pub(super) fn ends_of(&self, id: usize) -> Vec<Arc<Mark>> {
-        self.ends(|other, traits| other == id || (id == LEGACY && traits.blocking))
+        if id == LEGACY {
+            self.ends(|traits| traits.blocking)
+        } else {
+            Vec::from_iter(self.own_end(id))
+        }
     }
 
     /// What CUDA puts before an operation on a stream.
     pub(super) fn predecessors(&self, id: usize) -> Vec<Arc<Mark>> {
-        let blocking = self.traits(id).blocking;
-        [self.ends_of(id), self.ends(|other, _| other == LEGACY && blocking)].concat()
+        let mut ends = self.ends_of(id);
+        if self.traits(id).blocking {
+            ends.extend(self.own_end(LEGACY));
+        }
+        ends
     }
 
     /// Queues work, or a bare mark, after `after`. That includes the stream's own end.

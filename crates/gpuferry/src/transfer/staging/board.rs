@@ -70,7 +70,6 @@ impl Board {
             batches: BusyMutex::default(),
             news: AtomicU64::new(0),
             called: AtomicUsize::new(0),
-
             seats: (0..seats).map(|_| Seat::default()).collect(),
         }
     }
