@@ -1,6 +1,6 @@
 """Checks `gpuferry run` against NumPy, on the device that GPUFERRY_DEVICE chooses.
 
-It always tries generated arrays, and on a GPU the example kernel too.
+It always tries generated arrays, and on a GPU the example kernels too.
 """
 
 import argparse
@@ -20,6 +20,13 @@ Outcome = tuple[str, bool]
 
 ADDED = ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8", "c8", "c16"]
 COPIED = ["?", "f2", "longdouble", "clongdouble"]
+REGIONS: dict[str, Any] = {
+    ":": np.s_[:],
+    "10:50,:,::2": np.s_[10:50, :, ::2],
+    "-3:2:-2,1": np.s_[-3:2:-2, 1],
+    "...,::-3": np.s_[..., ::-3],
+}
+CHUNK_ROWS = [None, 1, 7]
 RANDOM = np.random.default_rng(1)
 
 
@@ -58,8 +65,36 @@ def generated(runner: Runner) -> Iterator[Outcome]:
         awkward = runner.save("a.npy", np.asfortranarray(a.astype(a.dtype.newbyteorder(">"))))
         if name in ADDED:
             yield f"add {name}", runner.gives(a + b, "add", awkward, runner.save("b.npy", b))
+            yield f"smooth {name}", runner.gives(smoothed(a), "smooth", awkward)
         else:
             yield f"copy {name}", runner.gives(a, "copy", awkward)
+    volume = random_array("i2", (58, 31, 24))
+    for name, array in [("c.npy", volume), ("fortran.npy", np.asfortranarray(volume))]:
+        yield from regions(runner, runner.save(name, array))
+
+
+def neighbours(array: Array) -> tuple[Array, Array]:
+    """The rows before and after each, with the edge repeated."""
+    return np.concatenate([array[:1], array[:-1]]), np.concatenate([array[1:], array[-1:]])
+
+
+def smoothed(array: Array) -> Array:
+    wide = array.real.astype("f8")
+    before, after = neighbours(wide)
+    return np.asarray((before + wide + after) / 3).astype("f4")
+
+
+def regions(runner: Runner, path: Path) -> Iterator[Outcome]:
+    array = np.load(path)
+    for text, index in REGIONS.items():
+        if text.count(",") >= array.ndim:
+            continue
+        for rows in CHUNK_ROWS:
+            options = [path, "--region", text, *(["--chunk-rows", str(rows)] if rows else [])]
+            name = f"{path.name}[{text}] by {rows}"
+            yield f"copy {name}", runner.gives(array[index], "copy", *options)
+            if array.dtype.kind != "b":
+                yield f"smooth {name}", runner.gives(smoothed(array[index]), "smooth", *options)
 
 
 def user_kernel(runner: Runner, source: Path) -> Iterator[Outcome]:
@@ -71,6 +106,12 @@ def user_kernel(runner: Runner, source: Path) -> Iterator[Outcome]:
     yield source.name, runner.gives(expected, source, path, *common)
     ptx, options = source.with_suffix(".ptx"), ["--entry", "shade", "--chunk-rows", "7"]
     yield ptx.name, runner.gives(expected, ptx, path, *common, *options)
+
+    heights = random_array("f4", (9001, 4000))
+    path, (before, after) = runner.save("a.npy", heights), neighbours(heights)
+    for options in [["--halo", "1"], ["--halo", "5", "--chunk-rows", "3"]]:
+        right = runner.gives(after - before, source.with_name("slope.cu"), path, *options)
+        yield f"slope.cu {' '.join(options)}", right
 
 
 def large_sum(runner: Runner, gibibytes: int) -> Outcome:
@@ -90,6 +131,8 @@ def outcomes(runner: Runner, arguments: argparse.Namespace) -> Iterator[Outcome]
     yield from generated(runner)
     for path in arguments.files:
         yield f"copy {path.name}", runner.gives(np.load(path), "copy", path)
+        if np.load(path, mmap_mode="r").shape[0] > 50:
+            yield from regions(runner, path)
     if runner.report("info")["device"]["kind"] == "cuda":
         yield from user_kernel(runner, arguments.kernel)
     if arguments.large:
@@ -99,8 +142,8 @@ def outcomes(runner: Runner, arguments: argparse.Namespace) -> Iterator[Outcome]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", type=Path, help="the gpuferry program")
-    parser.add_argument("kernel", type=Path, help="shade.cu, with shade.ptx beside it")
-    parser.add_argument("files", type=Path, nargs="*", help=".npy files to copy")
+    parser.add_argument("kernel", type=Path, help="shade.cu, with shade.ptx and slope.cu")
+    parser.add_argument("files", type=Path, nargs="*", help=".npy files to try too")
     parser.add_argument("--large", type=int, metavar="GIB", help="also add two files of this size")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

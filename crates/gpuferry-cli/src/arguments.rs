@@ -7,7 +7,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use gpuferry::DeviceSelector;
 
-use crate::npy::Dtype;
+use crate::npy::{Dtype, Region};
 use crate::run::Scalar;
 
 /// Moves host memory to and from an NVIDIA GPU at the speed of the link.
@@ -37,7 +37,7 @@ pub enum Command {
         n: usize,
     },
     /// Stream .npy files through a kernel
-    Run(RunArguments),
+    Run(Box<RunArguments>),
     /// Measure gpuferry beside the bare driver
     Bench {
         /// What to measure [default: everything]
@@ -52,6 +52,10 @@ pub enum Command {
 pub enum Suite {
     /// Plain copies of every size, from ordinary and pinned memory
     Copy,
+    /// Rows of every width, a crop of a volume, and a transposed matrix
+    Pitched,
+    /// Thousands of scattered pieces
+    Gather,
     /// Priorities, urgent copies, the cost of ordering, and drops beside a long kernel
     Streams,
 }
@@ -67,7 +71,7 @@ pub enum Suite {
 
   gpuferry run scale.cu in.npy -o out.npy --arg f4:2.5")]
 pub struct RunArguments {
-    /// `add`, `copy`, or a .cu or .ptx file
+    /// `add`, `copy`, `smooth`, or a .cu or .ptx file
     pub kernel: PathBuf,
 
     /// The input files, all of one shape
@@ -77,6 +81,14 @@ pub struct RunArguments {
     /// The file to write, which may be one of the inputs
     #[arg(short, long, value_name = "OUT.npy")]
     pub output: PathBuf,
+
+    /// The part of each input to move, as NumPy slices it, such as '10:50,:,::2'
+    #[arg(long, value_name = "SLICES", allow_hyphen_values = true)]
+    pub region: Option<Region>,
+
+    /// The rows before and after its chunk that your kernel may read, along axis 0
+    #[arg(long, value_name = "N")]
+    pub halo: Option<usize>,
 
     /// The kernel to call, if the file has several
     #[arg(long, value_name = "NAME")]

@@ -1,5 +1,6 @@
 //! What the benchmarks share: timing contenders fairly, and their data.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -30,14 +31,27 @@ pub struct Timing {
 pub fn contest<C: Copy>(
     contenders: &[C],
     rounds: usize,
+    run: impl FnMut(C) -> Result<Sample>,
+) -> Result<Vec<Timing>> {
+    contest_within(Duration::MAX, contenders, rounds, run)
+}
+
+/// Like [`contest`], but a contender stops once its runs after the first have taken `allowance`.
+pub fn contest_within<C: Copy>(
+    allowance: Duration,
+    contenders: &[C],
+    rounds: usize,
     mut run: impl FnMut(C) -> Result<Sample>,
 ) -> Result<Vec<Timing>> {
-    let mut samples = vec![Vec::new(); contenders.len()];
+    let mut samples = vec![Vec::<Sample>::new(); contenders.len()];
     let mut order: Vec<_> = (0..contenders.len()).collect();
     let mut shuffler = fastrand::Rng::with_seed(0);
     for _ in 0..=rounds {
         for &index in &order {
-            samples[index].push(run(contenders[index])?);
+            if samples[index].iter().skip(1).map(|sample| sample.time).sum::<Duration>() < allowance
+            {
+                samples[index].push(run(contenders[index])?);
+            }
         }
         shuffler.shuffle(&mut order);
     }
@@ -89,17 +103,28 @@ pub fn filled<T: Pod>(len: usize, value: T) -> Result<Vec<T>> {
     Ok(values)
 }
 
-/// Compares large arrays on several threads, as checking takes longer than copying.
 pub fn same_bytes(a: &[u8], b: &[u8]) -> bool {
-    if a.len() < 64 << 20 || a.len() != b.len() {
-        return a == b;
+    a.len() == b.len() && all_in_parallel(a.len(), 1, |part| a[part.clone()] == b[part])
+}
+
+/// Whether `holds` for each part of `0..count`. Large checks, by the bytes that an item stands for,
+/// go on several threads, as they take longer than the copies.
+pub fn all_in_parallel(
+    count: usize,
+    item_bytes: usize,
+    holds: impl Fn(Range<usize>) -> bool + Sync,
+) -> bool {
+    if count * item_bytes < 64 << 20 {
+        return holds(0..count);
     }
-    let part = a.len().div_ceil(8);
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let (part, holds) = (count.div_ceil(threads), &holds);
     std::thread::scope(|scope| {
-        let start = |(a, b)| {
-            std::thread::Builder::new().spawn_scoped(scope, move || a == b).map_err(|_| a == b)
+        let start = |first: usize| {
+            let check = move || holds(first..count.min(first + part));
+            std::thread::Builder::new().spawn_scoped(scope, check).map_err(|_| check())
         };
-        let parts: Vec<_> = a.chunks(part).zip(b.chunks(part)).map(start).collect();
+        let parts: Vec<_> = (0..count).step_by(part).map(start).collect();
         parts
             .into_iter()
             .all(|part| part.map_or_else(|same| same, |thread| thread.join().unwrap_or(false)))

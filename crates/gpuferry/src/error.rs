@@ -38,6 +38,18 @@ pub enum Error {
     #[non_exhaustive]
     LengthMismatch { source_len: usize, destination_len: usize },
 
+    /// Both sides of a copy have a shape, and the shapes differ. Nothing was written.
+    #[error(
+        "a source has shape {source_shape:?} but its destination has {destination_shape:?}; crop or transpose one of them"
+    )]
+    #[non_exhaustive]
+    ShapeMismatch { source_shape: Vec<usize>, destination_shape: Vec<usize> },
+
+    /// A layout contradicts itself, its memory or its use. Nothing was written.
+    #[error("layout: {problem}")]
+    #[non_exhaustive]
+    InvalidLayout { problem: String },
+
     /// A range does not lie within its buffer.
     #[error("the range {start}..{end} does not fit {len} elements; it needs start <= end <= {len}")]
     #[non_exhaustive]

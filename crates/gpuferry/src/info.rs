@@ -50,6 +50,8 @@ pub struct DeviceInfo {
     pub name: String,
     /// Device memory in bytes. On the CPU device, the RAM that the process may use.
     pub total_memory: usize,
+    /// The pitch of a [`PitchedBuffer`](crate::PitchedBuffer) is a multiple of this many bytes.
+    pub pitch_alignment: usize,
     /// With one engine, copies overlap kernels; with two or more, also each other.
     pub copy_engines: usize,
     /// Whether kernels of different streams can run at once.

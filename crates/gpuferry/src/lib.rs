@@ -15,11 +15,12 @@
 //! | Open a GPU, or the CPU device | [`Device`] |
 //! | Copy and wait | [`Stream::upload`], [`Stream::download`], [`Stream::copy`] |
 //! | Copy without waiting | [`Stream::scope`] or [`Stream::start_upload`], with a [`PinnedBuffer`] or [`Device::register`] |
+//! | Copy a crop, a channel, a transpose or many pieces | [`Layout`], [`PitchedBuffer`], [`Gather`], [`Scatter`] |
 //! | Order streams, or put one first | [`Stream::record`], [`Stream::wait`], [`Priority`] |
 //! | Work with another CUDA library | [`Device::foreign_stream`], [`Device::foreign_buffer`], [`Stream::with_raw`] |
 //! | Find races in `unsafe` code | [`DeviceBuilder::check_races`] |
 //! | Run a kernel | [`Device::compile`], [`Device::load_ptx`], [`Kernel::from_fn`], [`Stream::launch`] |
-//! | Overlap upload, kernel and download | [`Pipeline`] |
+//! | Overlap upload, kernel and download | [`Pipeline`], or [`FramePipeline`] for an iterator |
 //!
 //! The driver is loaded at run time, so no CUDA toolkit is needed to build or to run.
 
@@ -29,6 +30,7 @@ mod error;
 mod host;
 mod info;
 mod kernel;
+mod layout;
 mod memory;
 mod order;
 mod pipeline;
@@ -45,15 +47,24 @@ pub use crate::info::{DeviceInfo, DeviceKind, Version};
 pub use crate::kernel::{
     AddKernel, Addable, CopyKernel, CudaSource, Dimensions, Kernel, KernelCall, Launch, Module,
 };
-pub use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut, PinnedBuffer, Registered};
-pub use crate::pipeline::{Chunk, Pipeline, PipelineSummary};
+pub use crate::layout::Layout;
+pub use crate::memory::{
+    DeviceBuffer, DeviceView, DeviceViewMut, PinnedBuffer, PitchedBuffer, Registered,
+};
+pub use crate::pipeline::{Chunk, FramePipeline, Pipeline, PipelineSummary};
 pub use crate::race::{CallSite, Race, RaceAccess};
 pub use crate::stream::{
     Event, PendingCopy, PerThreadStream, Priority, RawAccess, Scope, Stream, StreamBuilder,
     StreamKind,
 };
-pub use crate::transfer::{CopyReport, Destination, Lent, Route, RouteChoice, Source};
+pub use crate::transfer::{
+    CopyReport, Destination, Gather, Lent, Route, RouteChoice, Scatter, Source, Strided,
+};
 
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/layouts.md")]
+struct LayoutsPage;

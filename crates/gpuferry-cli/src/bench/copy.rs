@@ -9,7 +9,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::bare::BarePinned;
 use super::course::{Contender, Course, Way};
-use super::{GIB, MIB};
+use super::{GIB, MIB, size_name};
 use crate::measure::{Sample, Timing, contest, gigabytes_per_second, milliseconds, ratio, timed};
 use crate::progress;
 use crate::report::{Bound, Check, Measurement, Report, Target};
@@ -334,12 +334,4 @@ fn our_threads_time() -> Option<Duration> {
         .flatten()
         .filter_map(run_time)
         .reduce(|sum, time| sum + time)
-}
-
-fn size_name(bytes: usize) -> String {
-    match bytes {
-        GIB.. => format!("{}GiB", bytes / GIB),
-        MIB.. => format!("{}MiB", bytes / MIB),
-        _ => format!("{}KiB", bytes >> 10),
-    }
 }

@@ -1,16 +1,20 @@
-//! The memory that the copy benchmark runs on, and one checked run of each contender.
+//! The memory that the benchmarks of copies run on, and one checked run of each contender.
 //!
 //! Each run copies another part of one random array, so stale bytes can't pass for fresh ones, and
 //! sources are as cold as a user's would be.
 
 use anyhow::Result;
-use gpuferry::{Destination, Device, DeviceBuffer, PinnedBuffer, Source, Stream};
+use gpuferry::{Device, PinnedBuffer, Route};
 
 use super::bare::{BareMemory, BarePinned};
+use super::remote::{Ours, Remote};
+use super::shape::Shape;
 use crate::measure::{Sample, filled, same_bytes, timed};
 
 /// How far the source of the largest copy can move.
 const SLACK: usize = 16 << 20;
+/// A loop of single copies takes this many rows. It takes scattered pieces all.
+const LOOPED_ROWS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
@@ -40,7 +44,11 @@ pub enum Contender {
     Scoped,
     /// The baseline with ordinary memory: the bare driver, or `memcpy` on the CPU device.
     Plain,
-    /// The bare driver with its pinned memory. There is none on the CPU device.
+    /// The baseline with gpuferry's pinned memory.
+    PlainPinned,
+    /// The baseline with ordinary memory, and a call for each run of a shape.
+    Loop,
+    /// The bare driver with its pinned memory, flat whatever the shape. There is none on the CPU device.
     Link,
 }
 
@@ -52,90 +60,16 @@ impl Contender {
             Self::Scoped => "scoped",
             Self::Plain if on_gpu => "driver",
             Self::Plain => "memcpy",
+            Self::PlainPinned => "driver-pinned",
+            Self::Loop => "loop",
             Self::Link => "link",
         }
     }
-}
 
-/// Device memory, and a means of copying to its front and from anywhere in it.
-trait Remote {
-    fn upload(&mut self, source: &[u8]) -> Result<()>;
-    fn download(&self, offset: usize, destination: &mut [u8]) -> Result<()>;
-
-    /// Switches to queuing each copy and then waiting, where that differs.
-    fn set_scoped(&mut self, _scoped: bool) {}
-
-    fn download_new(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
-        // Zeroed pages come untouched from the system, so the copy pays their faults.
-        let mut values = vec![0; len];
-        self.download(offset, &mut values).map(|()| values)
-    }
-}
-
-struct Ours {
-    stream: Stream,
-    buffer: DeviceBuffer<u8>,
-    scoped: bool,
-}
-
-impl Ours {
-    fn boxed(device: &Device, len: usize) -> Result<Box<dyn Remote>> {
-        Ok(Box::new(Self { stream: device.stream()?, buffer: device.zeros(len)?, scoped: false }))
-    }
-}
-
-fn copy<'a>(
-    stream: &'a Stream,
-    scoped: bool,
-    source: impl Source<'a, u8>,
-    destination: impl Destination<'a, u8>,
-) -> Result<()> {
-    if scoped {
-        stream.scope(|s| s.copy(source, destination))?;
-    } else {
-        stream.copy(source, destination)?;
-    }
-    Ok(())
-}
-
-impl Remote for Ours {
-    fn upload(&mut self, source: &[u8]) -> Result<()> {
-        copy(&self.stream, self.scoped, source, self.buffer.slice_mut(..source.len())?)
-    }
-
-    fn download(&self, offset: usize, destination: &mut [u8]) -> Result<()> {
-        let part = self.buffer.slice(offset..offset + destination.len())?;
-        copy(&self.stream, self.scoped, part, destination)
-    }
-
-    fn set_scoped(&mut self, scoped: bool) {
-        self.scoped = scoped;
-    }
-
-    fn download_new(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
-        Ok(self.stream.download(self.buffer.slice(offset..offset + len)?)?)
-    }
-}
-
-impl Remote for BareMemory {
-    fn upload(&mut self, source: &[u8]) -> Result<()> {
-        self.upload(source)
-    }
-
-    fn download(&self, offset: usize, destination: &mut [u8]) -> Result<()> {
-        self.download(offset, destination)
-    }
-}
-
-impl Remote for Vec<u8> {
-    fn upload(&mut self, source: &[u8]) -> Result<()> {
-        self[..source.len()].copy_from_slice(source);
-        Ok(())
-    }
-
-    fn download(&self, offset: usize, destination: &mut [u8]) -> Result<()> {
-        destination.copy_from_slice(&self[offset..offset + destination.len()]);
-        Ok(())
+    /// How many of a shape's runs it copies.
+    pub fn runs_of(self, shape: &Shape) -> usize {
+        let takes_few = self == Self::Loop && !matches!(shape, Shape::Pieces { .. });
+        shape.runs().min(if takes_few { LOOPED_ROWS } else { usize::MAX })
     }
 }
 
@@ -151,6 +85,16 @@ pub struct Course {
     theirs: Box<dyn Remote>,
     prepared_for_uploads: Option<bool>,
     offsets: fastrand::Rng,
+}
+
+/// What one run uses.
+struct Lane<'a> {
+    remote: &'a mut dyn Remote,
+    host: &'a mut [u8],
+    echo: &'a mut [u8],
+    /// Where its source starts, and the data from there on.
+    offset: usize,
+    data: &'a [u8],
 }
 
 impl Course {
@@ -175,6 +119,11 @@ impl Course {
             prepared_for_uploads: None,
             offsets: fastrand::Rng::with_seed(3),
         })
+    }
+
+    /// Shapes are read back whole, gaps and all.
+    pub fn for_shapes(device: &Device, longest_span: usize) -> Result<Self> {
+        Ok(Self { echo: device.pinned_zeros(longest_span)?, ..Self::new(device, longest_span)? })
     }
 
     /// Moves gpuferry's side to a device with other settings. Only `Ordinary` may run on it.
@@ -202,23 +151,58 @@ impl Course {
         Ok(())
     }
 
-    pub fn run(&mut self, contender: Contender, way: Way, len: usize) -> Result<Sample> {
-        let offset = self.offsets.usize(1..=(self.data.len() - len) / 256) * 256;
-        let expected = &self.data[offset..offset + len];
+    fn lane(&mut self, contender: Contender, span: usize) -> Lane<'_> {
+        let offset = self.offsets.usize(1..=(self.data.len() - span) / 256) * 256;
         let (remote, host) = match (contender, &mut self.link) {
             (Contender::Ordinary, _) => (&mut self.ours, &mut self.ordinary[..]),
             (Contender::Pinned | Contender::Scoped, _) => (&mut self.ours, &mut self.pinned[..]),
+            (Contender::PlainPinned, _) => (&mut self.theirs, &mut self.pinned[..]),
             (Contender::Link, Some(link)) => (&mut self.theirs, link.bytes()),
-            (Contender::Plain | Contender::Link, _) => (&mut self.theirs, &mut self.ordinary[..]),
+            _ => (&mut self.theirs, &mut self.ordinary[..]),
         };
         remote.set_scoped(contender == Contender::Scoped);
+        Lane {
+            remote: remote.as_mut(),
+            host,
+            echo: &mut self.echo,
+            offset,
+            data: &self.data[offset..],
+        }
+    }
+
+    /// Also gives gpuferry's route.
+    pub fn run_shaped(
+        &mut self,
+        contender: Contender,
+        way: Way,
+        shape: &Shape,
+    ) -> Result<(Sample, Option<Route>)> {
+        if contender == Contender::Link {
+            return Ok((self.run(contender, way, shape.bytes())?, None));
+        }
+        let ([host_span, device_span], runs) = (shape.spans(), contender.runs_of(shape));
+        let Lane { remote, host, echo, offset, data } =
+            self.lane(contender, host_span.max(device_span));
+        let one_by_one = (contender == Contender::Loop).then_some(runs);
+        if way == Way::Up {
+            let (route, time) = timed(|| remote.upload_shape(shape, one_by_one, &host[offset..]))?;
+            remote.download(0, &mut echo[..shape.place(runs - 1)[1] + shape.width()])?;
+            return Ok((Sample { time, right: shape.agree(runs, data, echo) }, route));
+        }
+        let (route, time) = timed(|| remote.download_shape(shape, one_by_one, offset, host))?;
+        Ok((Sample { time, right: shape.agree(runs, host, data) }, route))
+    }
+
+    pub fn run(&mut self, contender: Contender, way: Way, len: usize) -> Result<Sample> {
+        let Lane { remote, host, echo, offset, data } = self.lane(contender, len);
+        let expected = &data[..len];
         let (right, time) = match way {
             Way::Up => {
                 let ((), time) = timed(|| remote.upload(&host[offset..offset + len]))?;
                 let mut right = true;
-                for (index, part) in expected.chunks(self.echo.len()).enumerate() {
-                    remote.download(index * self.echo.len(), &mut self.echo[..part.len()])?;
-                    right &= same_bytes(&self.echo[..part.len()], part);
+                for (index, part) in expected.chunks(echo.len()).enumerate() {
+                    remote.download(index * echo.len(), &mut echo[..part.len()])?;
+                    right &= same_bytes(&echo[..part.len()], part);
                 }
                 (right, time)
             }

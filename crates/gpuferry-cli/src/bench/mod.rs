@@ -3,6 +3,9 @@
 mod bare;
 mod copy;
 mod course;
+mod remote;
+mod shape;
+mod shaped;
 mod streams;
 
 use anyhow::Result;
@@ -25,8 +28,23 @@ pub fn run(
     if matches!(suite, None | Some(Suite::Copy)) {
         copy::run(&mut report, device, selector, quick)?;
     }
+    if matches!(suite, None | Some(Suite::Pitched)) {
+        shaped::pitched(&mut report, device, quick)?;
+    }
+    if matches!(suite, None | Some(Suite::Gather)) {
+        shaped::gather(&mut report, device, quick)?;
+    }
     if matches!(suite, None | Some(Suite::Streams)) {
         streams::run(&mut report, device, quick)?;
     }
     Ok(report)
+}
+
+fn size_name(bytes: usize) -> String {
+    match bytes {
+        GIB.. => format!("{}GiB", bytes / GIB),
+        MIB.. => format!("{}MiB", bytes / MIB),
+        1024.. => format!("{}KiB", bytes >> 10),
+        _ => format!("{bytes}B"),
+    }
 }

@@ -8,13 +8,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::header::{Header, shape_text};
+use super::region::Region;
 use super::reorder::fortran_to_c;
+use super::selection::Selection;
 
 pub struct Input {
     pub path: PathBuf,
+    /// Its shape is the selection's, if there is one.
     pub header: Header,
     file: File,
     data_start: u64,
+    selection: Option<Selection>,
 }
 
 impl Input {
@@ -36,11 +40,38 @@ impl Input {
             shape_text(&header.shape),
             header.dtype
         );
-        Ok(Self { path: path.into(), header, file, data_start })
+        Ok(Self { path: path.into(), header, file, data_start, selection: None })
     }
 
-    /// Fills `elements` from the file's element number `first` on, in this machine's byte order.
+    /// Narrows a whole file to a region.
+    pub fn select(self, region: &Region) -> Result<Self> {
+        let picks = region
+            .picks(&self.header.shape)
+            .with_context(|| format!("--region '{region}' doesn't suit {}", self.path.display()))?;
+        let shape = picks.iter().filter(|pick| pick.keeps_axis).map(|pick| pick.count).collect();
+        let mut axes: Vec<_> = picks.into_iter().zip(self.header.shape.iter().copied()).collect();
+        if !self.header.fortran_order {
+            axes.reverse();
+        }
+        let selection = Some(Selection::new(axes.into_iter(), self.header.dtype.size));
+        Ok(Self { header: Header { shape, ..self.header }, selection, ..self })
+    }
+
+    /// Fills `elements` from element number `first` on, in this machine's byte order.
     pub fn read(&self, first: usize, elements: &mut [u8]) -> Result<()> {
+        match &self.selection {
+            Some(selection) => {
+                selection.read(first, elements, &|first, run| self.read_run(first, run))
+            }
+            None => self.read_run(first, elements),
+        }?;
+        if self.header.swapped {
+            self.header.dtype.swap_bytes(elements);
+        }
+        Ok(())
+    }
+
+    fn read_run(&self, first: usize, elements: &mut [u8]) -> Result<()> {
         let position = self.data_start + (first * self.header.dtype.size) as u64;
         self.file.read_exact_at(elements, position).map_err(|error| match error.kind() {
             ErrorKind::UnexpectedEof => anyhow!(
@@ -48,11 +79,7 @@ impl Input {
                 self.path.display()
             ),
             _ => anyhow!("can't read {}: {error}", self.path.display()),
-        })?;
-        if self.header.swapped {
-            self.header.dtype.swap_bytes(elements);
-        }
-        Ok(())
+        })
     }
 
     /// The same array in C order, through a nameless scratch file in `folder` if it isn't already.
@@ -84,6 +111,7 @@ impl Input {
             header: Header { swapped: false, fortran_order: false, ..self.header },
             file,
             data_start: 0,
+            selection: None,
             ..self
         })
     }

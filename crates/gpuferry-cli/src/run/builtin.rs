@@ -1,5 +1,7 @@
 //! `add` and `copy`. Their results are checked on the host.
 
+use std::ops::Range;
+
 use anyhow::{Result, bail, ensure};
 use gpuferry::{AddKernel, Addable, Chunk, CopyKernel, Device};
 
@@ -13,7 +15,7 @@ pub fn copy(
     arguments: &RunArguments,
     inputs: &[Input],
 ) -> Result<Box<dyn Operation>> {
-    check_arguments("copy", 1, arguments, inputs)?;
+    check_elementwise("copy", 1, arguments, inputs)?;
     Ok(Box::new(CopyKernel::new(device)?))
 }
 
@@ -28,7 +30,7 @@ pub fn add(
     ) -> Result<Box<dyn Operation>> {
         Ok(Box::new(Add { kernel: AddKernel::new(device)?, is_sum }))
     }
-    check_arguments("add", 2, arguments, inputs)?;
+    check_elementwise("add", 2, arguments, inputs)?;
     let [a, b] = [0, 1].map(|index| (inputs[index].path.display(), inputs[index].header.dtype));
     ensure!(
         a.1 == b.1,
@@ -67,7 +69,7 @@ pub fn add(
     }
 }
 
-fn check_arguments(
+pub fn check_arguments(
     name: &str,
     count: usize,
     arguments: &RunArguments,
@@ -83,6 +85,17 @@ fn check_arguments(
         arguments.entry.is_none() && arguments.scalars.is_empty(),
         "--entry and --arg are for kernels of your own; leave them out for {name}"
     );
+    Ok(())
+}
+
+fn check_elementwise(
+    name: &str,
+    count: usize,
+    arguments: &RunArguments,
+    inputs: &[Input],
+) -> Result<()> {
+    check_arguments(name, count, arguments, inputs)?;
+    ensure!(arguments.halo.unwrap_or(0) == 0, "{name} reads no neighbours; leave --halo out");
     let dtype = inputs[0].header.dtype;
     ensure!(
         arguments.out_dtype.is_none_or(|wanted| wanted == dtype),
@@ -96,7 +109,7 @@ impl Operation for CopyKernel {
         self.launch(chunk)
     }
 
-    fn check(&self, inputs: &[&[u8]], output: &[u8]) -> Check {
+    fn check(&self, inputs: &[&[u8]], output: &[u8], _rows: Range<usize>) -> Check {
         (inputs[0] == output).into()
     }
 }
@@ -112,7 +125,7 @@ impl<T: Addable, F: Fn(T, T, T) -> bool> Operation for Add<T, F> {
         self.kernel.launch_on(chunk.stream(), a, b, chunk.output::<u8>(0)?.cast_mut()?)
     }
 
-    fn check(&self, inputs: &[&[u8]], output: &[u8]) -> Check {
+    fn check(&self, inputs: &[&[u8]], output: &[u8], _rows: Range<usize>) -> Check {
         let [a, b, sums] = [inputs[0], inputs[1], output].map(bytemuck::cast_slice::<u8, T>);
         // No early exit, so that the loop is vectorised.
         a.iter()

@@ -2,9 +2,12 @@
 
 mod builtin;
 mod scalar;
+mod smooth;
 mod user;
 mod windows;
 
+use std::ops::Range;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -13,7 +16,7 @@ use gpuferry::{Chunk, Device, Pipeline, PipelineSummary};
 use serde_json::json;
 
 pub use self::scalar::Scalar;
-use self::windows::Cut;
+use self::windows::{Cut, Rows};
 use crate::arguments::RunArguments;
 use crate::measure::{gigabytes_per_second, milliseconds};
 use crate::npy::{Header, Input, Output, shape_text};
@@ -24,23 +27,29 @@ use crate::report::{Check, Measurement, Report};
 trait Operation {
     /// `first_row` is where the chunk's window starts in the whole array.
     fn launch(&self, chunk: &Chunk<'_>, first_row: usize) -> gpuferry::Result<()>;
-    fn check(&self, inputs: &[&[u8]], output: &[u8]) -> Check;
+    /// Checks these rows of a window. Any others are its halo.
+    fn check(&self, inputs: &[&[u8]], output: &[u8], rows: Range<usize>) -> Check;
 }
 
 pub fn run(device: &Device, arguments: &RunArguments) -> Result<Report> {
     let started = Instant::now();
     let inputs = open_inputs(arguments)?;
+    let first = &inputs[0].header;
+    let (mut dtype, mut halo) =
+        (arguments.out_dtype.unwrap_or(first.dtype), arguments.halo.unwrap_or(0));
     let (operation, elementwise) = match arguments.kernel.to_str() {
         Some("add") => (builtin::add(device, arguments, &inputs)?, true),
         Some("copy") => (builtin::copy(device, arguments, &inputs)?, true),
+        Some("smooth") => {
+            (dtype, halo) = (smooth::RESULT, halo.max(1));
+            (smooth::load(device, arguments, &inputs)?, false)
+        }
         _ => (user::load(device, arguments, &inputs)?, false),
     };
     // A kernel that treats all elements alike can take them in any order that the inputs share.
     let fortran_order = elementwise && inputs.iter().all(|input| input.header.is_transposed());
-    let first = &inputs[0].header;
     let header =
-        Header::new(arguments.out_dtype.unwrap_or(first.dtype), fortran_order, first.shape.clone())
-            .context("can't make the output")?;
+        Header::new(dtype, fortran_order, first.shape.clone()).context("can't make the output")?;
     let mut output = Output::create(&arguments.output, &header)?;
     let inputs = if fortran_order { inputs } else { into_c_order(inputs, &output)? };
 
@@ -50,7 +59,7 @@ pub fn run(device: &Device, arguments: &RunArguments) -> Result<Report> {
         operation.as_ref(),
         &inputs,
         &mut output,
-        cut(arguments, &header, elementwise),
+        cut(arguments, &header, elementwise, halo),
     )?;
     output.finish()?;
     Ok(report(
@@ -63,10 +72,12 @@ pub fn run(device: &Device, arguments: &RunArguments) -> Result<Report> {
 }
 
 fn open_inputs(arguments: &RunArguments) -> Result<Vec<Input>> {
-    let inputs =
-        arguments.inputs.iter().map(|path| Input::open(path)).collect::<Result<Vec<_>>>()?;
+    let region = arguments.region.as_ref();
+    let open = |path: &PathBuf| region.into_iter().try_fold(Input::open(path)?, Input::select);
+    let inputs = arguments.inputs.iter().map(open).collect::<Result<Vec<_>>>()?;
     let described = |input: &Input| {
-        format!("{} has shape {}", input.path.display(), shape_text(&input.header.shape))
+        let part = if region.is_some() { "the region of " } else { "" };
+        format!("{part}{} has shape {}", input.path.display(), shape_text(&input.header.shape))
     };
     for other in &inputs[1..] {
         ensure!(
@@ -89,13 +100,15 @@ fn into_c_order(inputs: Vec<Input>, output: &Output) -> Result<Vec<Input>> {
         .collect()
 }
 
-/// Built-in kernels may be cut anywhere, so that no row is too long for them.
-fn cut(arguments: &RunArguments, header: &Header, elementwise: bool) -> Cut {
+/// Elementwise kernels may be cut anywhere, so that no row is too long for them.
+fn cut(arguments: &RunArguments, header: &Header, elementwise: bool, halo: usize) -> Cut {
     let by_rows = !elementwise || arguments.chunk_rows.is_some();
     let row_len = if by_rows { header.shape.iter().skip(1).product::<usize>().max(1) } else { 1 };
+    let rows = header.len() / row_len;
     Cut {
-        rows: header.len() / row_len,
+        rows,
         row_len,
+        halo: halo.min(rows),
         granule: arguments.chunk_rows.unwrap_or(1),
         output_size: header.dtype.size,
     }
@@ -112,25 +125,27 @@ fn compute(
     let bar = progress::bytes(cut.rows * cut.row_len * cut.output_size);
     // An empty array has no wrong bytes.
     let (mut summaries, mut check) = (Vec::new(), Check::Right);
-    windows::stream(device, inputs, output, cut, |rows, inputs, output| {
+    windows::stream(device, inputs, output, cut, |Rows { held, own }, inputs, output| {
         let mut pipeline = inputs
             .iter()
-            .fold(Pipeline::new(device), |pipeline, input| pipeline.input(input))
-            .output(output)
-            .rows(rows.len());
+            .fold(Pipeline::new(device), |pipeline, &input| pipeline.input(input))
+            .output(&mut *output)
+            .rows(held.len())
+            .only_rows(own.clone())
+            .halo(cut.halo);
         if let Some(ByteSize(bytes)) = arguments.device_budget {
             pipeline = pipeline.device_budget(bytes as usize);
         }
         if let Some(rows) = arguments.chunk_rows {
             pipeline = pipeline.chunk_rows(rows);
         }
-        summaries.push(pipeline.run(|chunk| operation.launch(chunk, rows.start))?);
-        check = operation.check(inputs, output);
+        summaries.push(pipeline.run(|chunk| operation.launch(chunk, held.start))?);
+        check = operation.check(inputs, output, own.clone());
         ensure!(
             check != Check::Wrong,
-            "the device gave wrong bytes in rows {rows:?}, so nothing was written; please report this"
+            "the device gave wrong bytes in rows {held:?}, so nothing was written; please report this"
         );
-        bar.inc(output.len() as u64);
+        bar.inc((own.len() * cut.row_len * cut.output_size) as u64);
         Ok(())
     })?;
     Ok((summaries, check))

@@ -1,5 +1,6 @@
 //! A kernel from the user's `.cu` or `.ptx` file.
 
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -24,6 +25,8 @@ struct ChunkParameter {
     total_rows: u64,
     ndim: u64,
     shape: [u64; MOST_DIMENSIONS],
+    halo_before: u64,
+    halo_after: u64,
 }
 
 struct UserKernel {
@@ -71,11 +74,11 @@ fn load_module(device: &Device, path: &Path) -> Result<Module> {
     let (name, extension) = (path.display(), path.extension().unwrap_or_default());
     ensure!(
         extension == "cu" || extension == "ptx",
-        "there is no kernel `{name}`; use add, copy, or a file that ends in .cu or .ptx"
+        "there is no kernel `{name}`; use add, copy, smooth, or a file that ends in .cu or .ptx"
     );
     ensure!(
         device.info().kind == DeviceKind::Cuda,
-        "{name} is CUDA code, which the CPU device can't run; use a GPU (see `gpuferry info`), or the kernels add and copy"
+        "{name} is CUDA code, which the CPU device can't run; use a GPU (see `gpuferry info`), or the kernels add, copy and smooth"
     );
     let bytes = std::fs::read(path).with_context(|| format!("can't read {name}"))?;
     // Editors add byte-order marks, and comments come in any encoding.
@@ -103,11 +106,16 @@ impl Operation for UserKernel {
             total_rows: self.shape[0],
             ndim: self.ndim,
             shape,
+            halo_before: chunk.halo_before() as u64,
+            halo_after: chunk.halo_after() as u64,
         };
 
         let mut launch = chunk.stream().launch(&self.kernel).threads(parameter.len as usize);
         for index in 0..self.inputs {
-            launch = launch.read(chunk.input::<u8>(index)?);
+            let input = chunk.input::<u8>(index)?;
+            let row_bytes = input.len() / (chunk.halo_before() + chunk.len() + chunk.halo_after());
+            // The pipeline orders the halo before these rows too, as it is on the chunk's stream.
+            launch = launch.read(input.slice(chunk.halo_before() * row_bytes..)?);
         }
         launch = launch.write(chunk.output::<u8>(0)?).value(parameter);
         launch =
@@ -116,7 +124,7 @@ impl Operation for UserKernel {
         unsafe { launch.submit() }
     }
 
-    fn check(&self, _inputs: &[&[u8]], _output: &[u8]) -> Check {
+    fn check(&self, _inputs: &[&[u8]], _output: &[u8], _rows: Range<usize>) -> Check {
         Check::Unchecked
     }
 }

@@ -23,11 +23,22 @@ pub struct Cut {
     pub row_len: usize,
     /// A window holds a multiple of this many rows, unless it is the last.
     pub granule: usize,
+    /// The rows to read on each side of a window, at most `rows`.
+    pub halo: usize,
     pub output_size: usize,
 }
 
+/// The rows in a window's buffers.
+#[derive(Clone, Debug, Default)]
+pub struct Rows {
+    /// In the whole array, halos included.
+    pub held: Range<usize>,
+    /// The ones to compute, counted from the first that is held.
+    pub own: Range<usize>,
+}
+
 struct Window {
-    rows: Range<usize>,
+    rows: Rows,
     inputs: Vec<Buffer>,
     output: Buffer,
 }
@@ -68,20 +79,23 @@ pub fn stream(
     inputs: &[Input],
     output: &mut Output,
     cut: Cut,
-    mut compute: impl FnMut(Range<usize>, &[&[u8]], &mut [u8]) -> Result<()>,
+    mut compute: impl FnMut(&Rows, &[&[u8]], &mut [u8]) -> Result<()>,
 ) -> Result<()> {
     let input_row_bytes = inputs.iter().map(|input| cut.row_len * input.header.dtype.size);
     let row_bytes = input_row_bytes.clone().sum::<usize>() + cut.row_len * cut.output_size;
-    let window_rows =
-        ((WINDOW_BYTES / row_bytes / cut.granule).max(1) * cut.granule).min(cut.rows).max(1);
+    let window_rows = (((WINDOW_BYTES / row_bytes).max(cut.halo) / cut.granule).max(1)
+        * cut.granule)
+        .min(cut.rows)
+        .max(1);
+    let held_rows = window_rows.saturating_add(2 * cut.halo).min(cut.rows);
 
     let ((give_empty, empty), (give_read, read), (give_computed, computed)) =
         (channel(), channel(), channel());
     for _ in 0..WINDOWS.min(cut.rows.div_ceil(window_rows)) {
-        let buffer = |row_bytes| Buffer::new(device, window_rows, row_bytes);
+        let buffer = |row_bytes| Buffer::new(device, held_rows, row_bytes);
         let inputs = input_row_bytes.clone().map(buffer).collect::<Result<_>>()?;
         let _ = give_empty.send(Window {
-            rows: 0..0,
+            rows: Rows::default(),
             inputs,
             output: buffer(cut.row_len * cut.output_size)?,
         });
@@ -90,17 +104,20 @@ pub fn stream(
     // A stage that fails hangs up, which ends the other two.
     let reading = move || -> Result<()> {
         for (first, mut window) in (0..cut.rows).step_by(window_rows).zip(empty) {
-            window.rows = first..(first + window_rows).min(cut.rows);
+            let end = (first + window_rows).min(cut.rows);
+            let held = first.saturating_sub(cut.halo)..(end + cut.halo).min(cut.rows);
             for (input, buffer) in inputs.iter().zip(&mut window.inputs) {
-                input.read(first * cut.row_len, buffer.front(window.rows.len()))?;
+                input.read(held.start * cut.row_len, buffer.front(held.len()))?;
             }
+            window.rows = Rows { own: first - held.start..end - held.start, held };
             let _ = give_read.send(window);
         }
         Ok(())
     };
     let writing = move || -> Result<()> {
         computed.into_iter().try_for_each(|mut window: Window| {
-            output.append(window.output.front(window.rows.len()))?;
+            let (own, row_bytes) = (&window.rows.own, window.output.row_bytes);
+            output.append(&window.output.front(own.end)[own.start * row_bytes..])?;
             let _ = give_empty.send(window);
             Ok(())
         })
@@ -113,10 +130,10 @@ pub fn stream(
             .spawn_scoped(scope, writing)
             .context("can't start a thread to write")?;
         let computing = read.into_iter().try_for_each(move |mut window: Window| {
-            let rows = window.rows.len();
+            let rows = window.rows.held.len();
             let inputs: Vec<_> =
                 window.inputs.iter_mut().map(|buffer| &*buffer.front(rows)).collect();
-            compute(window.rows.clone(), &inputs, window.output.front(rows))?;
+            compute(&window.rows, &inputs, window.output.front(rows))?;
             let _ = give_computed.send(window);
             Ok(())
         });

@@ -95,7 +95,7 @@ impl Experiment {
             Route::PipelinePinned | Route::PipelinePageable => Pipeline::new(&gpu.device)
                 .input(a)
                 .input(b)
-                .output(c)
+                .output(&mut *c)
                 .run(|chunk| gpu.add.launch(chunk))
                 .map(|_| None),
         })?;

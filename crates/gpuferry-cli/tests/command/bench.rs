@@ -105,6 +105,20 @@ fn bench_streams_leaves_out_what_a_device_lacks() {
 }
 
 #[test]
+fn bench_checks_shapes_and_names_their_routes() {
+    for (suite, name, route) in [
+        ("pitched", "down/200in256/64rows/both/pinned", "pinned"),
+        ("gather", "up/8192x4KiB/ordinary", "staged"),
+    ] {
+        let report = Shell::new().json(&format!("bench {suite} --quick"));
+        let position = names(&report).iter().position(|found| *found == format!("{suite}/{name}"));
+        assert_eq!(report["results"][position.unwrap()]["route"], route);
+        let on_gpu = report["device"]["kind"] == "cuda";
+        assert_eq!(report["targets"].as_array().unwrap().is_empty(), !on_gpu);
+    }
+}
+
+#[test]
 fn a_closed_pipe_is_no_error() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);

@@ -51,6 +51,12 @@ fn requests_that_cannot_be_met_say_why() {
         ("run copy a.npy -o o.npy --out-dtype f8", &["keeps its input's type"]),
         ("run copy a.npy -o o.npy --arg f4:1", &["kernels of your own"]),
         ("run copy a.npy -o o.npy --device-budget 100", &["budget is 100"]),
+        ("run copy a.npy -o o.npy --region :,:", &["a.npy", "2 axes", "(2,)"]),
+        ("run copy wide.npy -o o.npy --region 0,-3", &["axis 1", "no index -3"]),
+        ("run add a.npy wide.npy -o o.npy --region 1:", &["region of", "(1,)", "(0, 2)"]),
+        ("run copy a.npy -o o.npy --halo 1", &["no neighbours"]),
+        ("run smooth half.npy -o o.npy", &["not f2"]),
+        ("run smooth a.npy -o o.npy --out-dtype f8", &["gives f4"]),
         ("run multiply a.npy -o o.npy", &["no kernel `multiply`"]),
         ("run mine.cu a.npy -o o.npy --device cpu", &["CPU device can't run"]),
         ("run mine.ptx a.npy -o o.npy --device cpu", &["CPU device can't run"]),
@@ -71,6 +77,8 @@ fn bad_usage_is_status_2() {
         "vecadd --n many",
         "bench nothing",
         "run copy a.npy",
+        "run copy a.npy -o b.npy --region ::0",
+        "run k.cu a.npy -o b.npy --halo some",
         "run k.cu a.npy -o b.npy --arg 2.5",
     ] {
         Shell::new().refuses("", line, 2, &["help"]);

@@ -118,3 +118,51 @@ fn an_output_keeps_its_link_and_its_permissions() {
     assert_eq!(shell.load::<u8>("real.npy").1, [7]);
     assert_eq!(shell.path("real.npy").metadata().unwrap().permissions().mode() & 0o777, 0o640);
 }
+
+#[test]
+fn a_region_moves_only_its_elements() {
+    let shell = Shell::new();
+    shell.save("c.npy", "<i4", "(2, 3)", &[1, 2, 3, 4, 5, 6]);
+    let columns = [10, 40, 20, 50, 30, 60].map(i32::to_be_bytes).concat();
+    shell.write("f.npy", &npy(1, &dict(">i4", true, "(2, 3)"), &columns));
+    for (region, shape, expected) in [
+        ("::-1,::2", "(2, 2)", &[44, 66, 11, 33][..]),
+        ("-1:", "(1, 3)", &[44, 55, 66]),
+        ("...,1", "(2,)", &[22, 55]),
+        ("1,2", "()", &[66]),
+        (":,7:", "(2, 0)", &[]),
+    ] {
+        let report = shell.json(&format!("run add c.npy f.npy -o out.npy --region {region}"));
+        assert_eq!(shell.load("out.npy"), (dict("<i4", false, shape), expected.to_vec()));
+        assert_eq!(report["results"][1]["bytes"], 3 * size_of_val(expected));
+    }
+}
+
+#[test]
+fn smooth_repeats_the_edge_whatever_the_chunks() {
+    let shell = Shell::new();
+    shell.save("a.npy", "|i1", "(4, 2)", &[3i8, 127, 6, 127, -9, 127, 0, 124]);
+    for options in ["", "--chunk-rows 1", "--chunk-rows 3", "--chunk-rows 2 --halo 99"] {
+        shell.json(&format!("run smooth a.npy -o b.npy {options}"));
+        let expected = vec![4f32, 127.0, 0.0, 127.0, -1.0, 126.0, -3.0, 125.0];
+        assert_eq!(shell.load("b.npy"), (dict("<f4", false, "(4, 2)"), expected));
+    }
+    for (shape, values) in
+        [("(3, 0, 5)", &[][..]), ("(0,)", &[]), ("()", &[2.5f32]), ("(1,)", &[2.5])]
+    {
+        shell.save("a.npy", "<f4", shape, values);
+        shell.json("run smooth a.npy -o b.npy");
+        assert_eq!(shell.load("b.npy"), (dict("<f4", false, shape), values.to_vec()));
+    }
+}
+
+#[test]
+fn halos_reach_across_windows() {
+    let shell = Shell::new();
+    let values: Vec<u64> = (0..20_000_000).map(|at| 3 * (at / 1000)).collect();
+    shell.save("a.npy", "<u8", "(20000, 1000)", &values);
+    shell.json("run smooth a.npy -o b.npy --region ::-1,1:");
+    let means =
+        (0..20_000).rev().map(|row| 3 * row + i32::from(row == 0) - i32::from(row == 19_999));
+    assert!(shell.load::<f32>("b.npy").1.into_iter().eq(means.flat_map(|mean| [mean as f32; 999])));
+}

@@ -19,6 +19,7 @@ use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::info::DeviceInfo;
+use crate::layout::{Block, Side};
 
 pub(crate) type SharedBackend = Arc<dyn Backend>;
 
@@ -60,13 +61,14 @@ pub(crate) enum Direction {
     OnDevice,
 }
 
-/// A run of bytes to copy. Host and device addresses share one space.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct RawCopy {
-    pub(crate) direction: Direction,
-    pub(crate) source: usize,
-    pub(crate) destination: usize,
-    pub(crate) bytes: usize,
+impl Direction {
+    pub(crate) fn host_side(self) -> Option<Side> {
+        match self {
+            Self::Upload => Some(Side::Source),
+            Self::Download => Some(Side::Destination),
+            Self::OnDevice => None,
+        }
+    }
 }
 
 /// The unit that a fill repeats.
@@ -201,10 +203,23 @@ pub(crate) trait Backend: Send + Sync {
         self.own_host_kind(address, bytes)
     }
 
+    /// Copies a block that is not empty and takes one [call](Block::calls).
+    ///
     /// # Safety
-    /// The ranges are valid and disjoint, and nothing conflicts with the copy until it has ended.
-    /// That holds for ordinary memory too.
-    unsafe fn copy(&self, copy: RawCopy, stream: StreamHandle) -> Result<()>;
+    /// Both sides are valid, no byte of the destination is in the block twice, and nothing conflicts
+    /// with the copy until it has ended. That holds for ordinary memory too.
+    unsafe fn copy(&self, direction: Direction, block: &Block, stream: StreamHandle) -> Result<()>;
+    /// Copies any block that is not empty with a kernel, whose threads follow the block's order.
+    /// Returns false, with nothing queued, if it can't reach a side in host memory.
+    ///
+    /// # Safety
+    /// As for `copy`.
+    unsafe fn repack(
+        &self,
+        direction: Direction,
+        block: &Block,
+        stream: StreamHandle,
+    ) -> Result<bool>;
     /// # Safety
     /// As for `copy`.
     unsafe fn fill(

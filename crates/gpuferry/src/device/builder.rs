@@ -109,7 +109,7 @@ impl DeviceBuilder {
             stager,
             spare_queues: SpareQueues::new(backend.clone()),
             memory: DevicePool::new(backend.clone()),
-            zeroing: Queue::new(&backend, "zeroing", ahead_of_kernels, Urgency::Bulk)?,
+            express: Queue::new(&backend, "express", ahead_of_kernels, Urgency::Bulk)?,
             backend,
         };
         Ok(Device { shared: Arc::new(shared), fallback_reason: None })

@@ -20,7 +20,9 @@ use crate::backend::origin::Origin;
 use crate::backend::{SharedBackend, callback, cuda};
 use crate::error::{Error, HandoverError, Result};
 use crate::info::DeviceInfo;
-use crate::memory::{DeviceBuffer, DevicePool, Parked, PinnedBuffer, PinnedPool, Registered};
+use crate::memory::{
+    DeviceBuffer, DevicePool, Parked, PinnedBuffer, PinnedPool, PitchedBuffer, Registered,
+};
 use crate::order::{Queue, SpareQueues};
 use crate::transfer::{self, staging::Stager};
 
@@ -42,8 +44,8 @@ pub(crate) struct Shared {
     pub(crate) pinned: Arc<PinnedPool>,
     pub(crate) callback_panics: Arc<CallbackPanics>,
     pinned_budget: usize,
-    /// Zeroes new buffers, so it never waits for a user's work.
-    zeroing: Queue,
+    /// Zeroes new buffers and repacks bands. It goes ahead of users' kernels, and never waits for their work.
+    pub(crate) express: Queue,
 }
 
 /// How much memory a [`Device`] holds. Sizes are in bytes.
@@ -160,9 +162,18 @@ impl Device {
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         let _serving = Origin::caller(None).serve();
         let mut buffer = DeviceBuffer::unwritten(&self.shared.memory, len)?;
-        transfer::fill(&self.shared.zeroing, buffer.as_view_mut(), T::zeroed())?;
+        transfer::fill(&self.shared.express, buffer.as_view_mut(), T::zeroed())?;
         // Work through the raw pointer could not be ordered after a stream that the user never sees.
-        self.shared.zeroing.synchronize().map(|()| buffer)
+        self.shared.express.synchronize().map(|()| buffer)
+    }
+
+    /// Allocates a zeroed array with aligned rows, such as `[height, width]` or
+    /// `[depth, height, width]` elements. On return every stream sees the zeros.
+    #[track_caller]
+    pub fn pitched_zeros<T: Pod>(&self, shape: impl AsRef<[usize]>) -> Result<PitchedBuffer<T>> {
+        let (layout, pitch_bytes, len) =
+            PitchedBuffer::plan(shape.as_ref(), self.info().pitch_alignment)?;
+        Ok(PitchedBuffer::new(self.zeros(len)?, layout, pitch_bytes))
     }
 
     /// Allocates `len` zeroed elements of pinned host memory.

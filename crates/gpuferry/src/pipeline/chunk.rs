@@ -4,19 +4,19 @@
 use std::any::{TypeId, type_name};
 use std::cell::Cell;
 use std::fmt;
-use std::ops::Range;
 
 use bytemuck::Pod;
 
+use super::manifest::Manifest;
 use super::operand::{Operand, Role};
-use super::plan::Plan;
 use crate::error::{Error, Result};
 use crate::kernel::{AddKernel, Addable, CopyKernel};
 use crate::memory::{DeviceView, DeviceViewMut, Elements};
 use crate::order::Region;
 use crate::stream::Stream;
 
-/// Some rows of each of a [`Pipeline`](crate::Pipeline)'s operands, in device memory.
+/// Some rows of each of a [`Pipeline`](crate::Pipeline)'s operands, in device memory. They
+/// are packed in row-major order, whatever their layout on the host.
 ///
 /// Inputs, outputs and in-place operands are each numbered from 0, in the order in which they were
 /// added. Ask for one with the element type that it was added with.
@@ -25,11 +25,9 @@ use crate::stream::Stream;
 /// Whatever it queues there during the call comes after the upload and before the download.
 pub struct Chunk<'a> {
     index: usize,
-    rows: Range<usize>,
     stream: &'a Stream,
     berth: Region<'a>,
-    operands: &'a [Operand],
-    plan: &'a Plan,
+    manifest: &'a Manifest,
     /// Which operands have been handed out as exclusive views.
     taken: Vec<Cell<bool>>,
 }
@@ -39,18 +37,9 @@ impl<'a> Chunk<'a> {
         index: usize,
         stream: &'a Stream,
         berth: Region<'a>,
-        operands: &'a [Operand],
-        plan: &'a Plan,
+        manifest: &'a Manifest,
     ) -> Self {
-        Self {
-            index,
-            rows: plan.rows_of(index),
-            stream,
-            berth,
-            operands,
-            plan,
-            taken: vec![Cell::new(false); operands.len()],
-        }
+        Self { index, stream, berth, manifest, taken: vec![Cell::new(false); manifest.parts.len()] }
     }
 
     /// This chunk's number, from 0.
@@ -60,13 +49,27 @@ impl<'a> Chunk<'a> {
 
     /// The number of rows before this chunk.
     pub fn offset(&self) -> usize {
-        self.rows.start
+        self.manifest.rows.start
     }
 
-    /// The number of rows in this chunk, which is at least one.
-    #[allow(clippy::len_without_is_empty, reason = "no chunk is empty")]
+    /// The number of rows in this chunk, without its halo.
     pub fn len(&self) -> usize {
-        self.rows.len()
+        self.manifest.rows.len()
+    }
+
+    /// Whether it has no rows, which only an empty frame's chunk does.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The rows that each input has before this chunk's own. See [`Pipeline::halo`](crate::Pipeline::halo).
+    pub fn halo_before(&self) -> usize {
+        self.manifest.halo[0]
+    }
+
+    /// The rows that each input has after this chunk's own.
+    pub fn halo_after(&self) -> usize {
+        self.manifest.halo[1]
     }
 
     /// The stream for this chunk's work. It is the same for every chunk of a run.
@@ -74,7 +77,7 @@ impl<'a> Chunk<'a> {
         self.stream
     }
 
-    /// This chunk of an input.
+    /// This chunk of an input, from the first row of its halo to the last.
     pub fn input<T: Pod>(&self, index: usize) -> Result<DeviceView<'_, T>> {
         self.elements(Role::Input, index).map(DeviceView)
     }
@@ -91,16 +94,17 @@ impl<'a> Chunk<'a> {
 
     fn elements<T: Pod>(&self, role: Role, index: usize) -> Result<Elements<'_, T>> {
         let position = self.position(role, index)?;
-        let (operand, name) = (&self.operands[position], role.name());
-        if operand.element_type != TypeId::of::<T>() {
+        let (Operand { element, len, .. }, name) =
+            (&self.manifest.parts[position].operand, role.name());
+        if element.id != TypeId::of::<T>() {
             let problem = format!(
                 "{name} {index} holds {0}, not {1}; ask for {0} and cast the view",
-                operand.element_name,
+                element.name,
                 type_name::<T>()
             );
             return Err(Error::invalid("chunk", problem));
         }
-        Ok(Elements::new(self.take(position)?, self.len() * self.plan.places[position].row_len))
+        Ok(Elements::new(self.take(position)?, *len))
     }
 
     fn bytes(&self, role: Role, index: usize) -> Result<Elements<'_, u8>> {
@@ -109,8 +113,8 @@ impl<'a> Chunk<'a> {
     }
 
     fn position(&self, role: Role, index: usize) -> Result<usize> {
-        let positions =
-            (0..self.operands.len()).filter(|&position| self.operands[position].role == role);
+        let parts = &self.manifest.parts;
+        let positions = (0..parts.len()).filter(|&position| parts[position].role() == role);
         positions.clone().nth(index).ok_or_else(|| {
             Error::invalid(
                 "chunk",
@@ -124,7 +128,7 @@ impl<'a> Chunk<'a> {
     }
 
     fn take(&self, position: usize) -> Result<Region<'_>> {
-        let role = self.operands[position].role;
+        let role = self.manifest.parts[position].role();
         if role != Role::Input && self.taken[position].replace(true) {
             return Err(Error::invalid(
                 "chunk",
@@ -134,8 +138,7 @@ impl<'a> Chunk<'a> {
                 ),
             ));
         }
-        let place = self.plan.places[position];
-        Ok(self.berth.part(place.offset, self.len() * place.row_bytes))
+        Ok(self.manifest.parts[position].region(self.berth))
     }
 }
 
@@ -143,7 +146,7 @@ impl fmt::Debug for Chunk<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Chunk")
             .field("index", &self.index)
-            .field("rows", &self.rows)
+            .field("rows", &self.manifest.rows)
             .finish_non_exhaustive()
     }
 }

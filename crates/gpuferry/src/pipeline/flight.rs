@@ -7,33 +7,31 @@
 
 use std::collections::VecDeque;
 
+use super::PipelineSummary;
 use super::chunk::Chunk;
-use super::operand::Operand;
-use super::plan::Plan;
-use crate::backend::{Access, Direction, Pattern, RawCopy};
+use super::manifest::{Cargo, Manifest};
+use crate::backend::{Access, Direction, Pattern};
 use crate::device::Device;
 use crate::error::Result;
 use crate::host::backoff::Backoff;
-use crate::memory::DeviceViewMut;
-use crate::order::{Fence, Lease, Region, Urgency};
+use crate::order::{Fence, Lease, Urgency};
 use crate::stream::Stream;
 use crate::transfer::staging::{Pace, Stager, Ticket};
-use crate::transfer::{self, Route, RouteChoice};
+use crate::transfer::{self, RouteChoice};
 
 /// Dropping it waits for everything that it started, through its tickets and its leases.
 pub(super) struct Flights<'a> {
     /// The oldest first.
     flights: VecDeque<Flight<'a>>,
+    depth: usize,
+    /// Whether the cargo has said that no chunk is left.
+    exhausted: bool,
     /// How many chunks have passed each stage.
-    admitted: usize,
     launched: usize,
     released: usize,
     landed: usize,
-    pinning_refused: bool,
-    operands: &'a [Operand],
-    routes: &'a [Route],
-    plan: &'a Plan,
-    memory: Region<'a>,
+    summary: PipelineSummary,
+    cargo: &'a mut dyn Cargo,
     stager: &'a Stager,
     stream: Stream,
     uploads: Lease<'a>,
@@ -41,8 +39,8 @@ pub(super) struct Flights<'a> {
     _compute: Lease<'a>,
 }
 
-#[derive(Default)]
 struct Flight<'a> {
+    manifest: Manifest,
     /// Its staged uploads, and later its staged downloads too.
     tickets: Vec<Ticket<'a>>,
     computed: Option<Fence>,
@@ -52,27 +50,24 @@ struct Flight<'a> {
 
 impl<'a> Flights<'a> {
     /// # Safety
-    /// The operands stay borrowed until the result is dropped, and it is not leaked.
+    /// The host memory in each manifest allows its copies, and nothing else uses it, until its chunk
+    /// is delivered or the result is dropped. That is not leaked.
     pub(super) unsafe fn new(
         device: &'a Device,
-        operands: &'a [Operand],
-        routes: &'a [Route],
-        plan: &'a Plan,
-        memory: DeviceViewMut<'a, u8>,
+        cargo: &'a mut dyn Cargo,
+        depth: usize,
     ) -> Result<Self> {
         let lease = || device.shared.spare_queues.lease();
         let compute = lease()?;
         Ok(Self {
             flights: VecDeque::new(),
-            admitted: 0,
+            depth,
+            exhausted: false,
             launched: 0,
             released: 0,
             landed: 0,
-            pinning_refused: false,
-            operands,
-            routes,
-            plan,
-            memory: memory.0.region,
+            summary: PipelineSummary::empty(),
+            cargo,
             stager: &device.shared.stager,
             stream: Stream::on(device, (*compute).clone(), "pipeline".into(), RouteChoice::Auto),
             downloads: lease()?,
@@ -81,33 +76,40 @@ impl<'a> Flights<'a> {
         })
     }
 
-    /// Returns whether staging was refused pinned memory.
-    pub(super) fn run(mut self, mut compute: impl FnMut(&Chunk<'_>) -> Result<()>) -> Result<bool> {
-        let stages = self.routes.contains(&Route::Staged);
+    /// The summary lacks the device memory and the time.
+    pub(super) fn run(
+        mut self,
+        mut compute: impl FnMut(&Chunk<'_>) -> Result<()>,
+    ) -> Result<PipelineSummary> {
         let mut backoff = Backoff::new();
-        while self.landed < self.plan.chunks() {
+        while !(self.exhausted && self.flights.is_empty()) {
             let advanced =
                 self.admit()? | self.launch(&mut compute)? | self.release()? | self.land()?;
+            let stages = self.flights.iter().any(|flight| !flight.tickets.is_empty());
             if advanced | (stages && self.stager.assist(!advanced)) {
                 backoff = Backoff::new();
             } else {
                 backoff.pause();
             }
         }
-        self.stream.report_callback_panic().map(|()| self.pinning_refused)
+        self.stream.report_callback_panic().map(|()| self.summary.clone())
     }
 
     /// Starts the next chunk's uploads, if a berth is empty.
     fn admit(&mut self) -> Result<bool> {
-        let chunk = self.admitted;
-        if chunk == self.plan.chunks() || self.flights.len() == self.plan.depth {
+        if self.exhausted || self.flights.len() >= self.depth {
             return Ok(false);
         }
-        self.flights.push_back(Flight::default());
+        let chunk = self.landed + self.flights.len();
+        let Some(manifest) = self.cargo.load(chunk)? else {
+            self.exhausted = true;
+            return Ok(true);
+        };
+        self.summary.count(&manifest, self.flights.len() + 1);
+        let flight = Flight { manifest, tickets: Vec::new(), computed: None, downloaded: None };
+        self.flights.push_back(flight);
         self.post_staged(chunk, Direction::Upload);
-        self.queue_direct(chunk, Direction::Upload)?;
-        self.admitted += 1;
-        Ok(true)
+        self.queue_direct(chunk, Direction::Upload).map(|_| true)
     }
 
     /// Calls the user for the next chunk, once its staged uploads have ended.
@@ -117,11 +119,11 @@ impl<'a> Flights<'a> {
         if !flight.staging_has_ended()? {
             return Ok(false);
         }
-        let (queue, berth) = (&self.stream.queue, self.berth(chunk));
+        let (queue, berth) = (&self.stream.queue, self.cargo.berth(chunk));
         let whole = [berth.used(Access::Write)];
 
         // Outputs are zeroed so that no kernel can pass on another chunk's bytes.
-        let outputs = berth.part(0, self.plan.output_bytes);
+        let outputs = berth.part(0, flight.manifest.output_bytes);
         queue.submit(&whole, |backend, stream| {
             if outputs.bytes == 0 {
                 return Ok(());
@@ -129,7 +131,7 @@ impl<'a> Flights<'a> {
             // SAFETY: the range is this chunk's own, and the tracker orders the fill.
             unsafe { backend.fill(outputs.address, outputs.bytes, Pattern::Byte(0), stream) }
         })?;
-        compute(&Chunk::new(chunk, &self.stream, berth, self.operands, self.plan))?;
+        compute(&Chunk::new(chunk, &self.stream, berth, &flight.manifest))?;
         // This also gathers whatever the user queued for the chunk on other streams.
         let computed = queue.submit(&whole, |_, _| Ok(()))?;
 
@@ -159,60 +161,28 @@ impl<'a> Flights<'a> {
         if !oldest.staging_has_ended()? || !is_complete(&oldest.downloaded)? {
             return Ok(false);
         }
-        self.pinning_refused |= oldest.tickets.iter().any(Ticket::pinning_refused);
+        self.summary.pinning_refused |= oldest.tickets.iter().any(Ticket::pinning_refused);
         self.flights.pop_front();
         self.landed += 1;
-        Ok(true)
+        self.cargo.deliver(self.landed - 1).map(|()| true)
     }
 
     fn flight(&mut self, chunk: usize) -> &mut Flight<'a> {
         &mut self.flights[chunk - self.landed]
     }
 
-    fn berth(&self, chunk: usize) -> Region<'a> {
-        self.memory.part(chunk % self.plan.depth * self.plan.berth_bytes, self.plan.berth_bytes)
-    }
-
-    /// A chunk's copies in one direction: either the staged ones, or the others.
-    fn copies(
-        &self,
-        chunk: usize,
-        direction: Direction,
-        staged: bool,
-    ) -> Vec<(RawCopy, Route, Region<'a>)> {
-        let (rows, upload) = (self.plan.rows_of(chunk), direction == Direction::Upload);
-        let mut copies = Vec::new();
-        for ((operand, &route), place) in
-            self.operands.iter().zip(self.routes).zip(&self.plan.places)
-        {
-            let moves =
-                if upload { operand.role.is_uploaded() } else { operand.role.is_downloaded() };
-            if moves && place.row_bytes > 0 && (route == Route::Staged) == staged {
-                let host = operand.address + rows.start * place.row_bytes;
-                let region = self.berth(chunk).part(place.offset, rows.len() * place.row_bytes);
-                let (source, destination) =
-                    if upload { (host, region.address) } else { (region.address, host) };
-                copies.push((
-                    RawCopy { direction, source, destination, bytes: region.bytes },
-                    route,
-                    region,
-                ));
-            }
-        }
-        copies
-    }
-
     fn post_staged(&mut self, chunk: usize, direction: Direction) {
-        for (copy, ..) in self.copies(chunk, direction, true) {
-            // SAFETY: the operand stays borrowed while `self` holds the ticket. The berth is idle:
+        let Flight { manifest, tickets, .. } = &mut self.flights[chunk - self.landed];
+        for (_, copy) in manifest.copies(direction).filter(|(part, _)| part.is_staged()) {
+            // SAFETY: the host memory is ours while the flight holds the ticket. The berth is idle:
             // its last chunk has landed, or this chunk's work on it has ended.
-            let ticket = unsafe { self.stager.post(copy, Pace::Pipelined, Urgency::Bulk) };
-            self.flight(chunk).tickets.push(ticket);
+            tickets.push(unsafe { self.stager.post(copy, Pace::Pipelined, Urgency::Bulk) });
         }
     }
 
     fn queue_direct(&self, chunk: usize, direction: Direction) -> Result<Option<Fence>> {
-        let copies = self.copies(chunk, direction, false);
+        let copies = self.flights[chunk - self.landed].manifest.copies(direction);
+        let copies: Vec<_> = copies.filter(|(part, _)| !part.is_staged()).collect();
         if copies.is_empty() {
             return Ok(None);
         }
@@ -221,12 +191,13 @@ impl<'a> Flights<'a> {
         } else {
             (&self.downloads, Access::Read)
         };
-        let uses: Vec<_> = copies.iter().map(|(.., region)| region.used(access)).collect();
+        let berth = self.cargo.berth(chunk);
+        let uses: Vec<_> = copies.iter().map(|(part, _)| part.region(berth).used(access)).collect();
         let queued = queue.submit(&uses, |_, _| {
-            // SAFETY: the operands stay borrowed until the lease has drained this queue, and the
-            // tracker orders the device's side.
-            copies.iter().try_for_each(|&(copy, route, _)| unsafe {
-                transfer::enqueue(queue, copy, route, Urgency::Bulk)
+            // SAFETY: the host memory is ours until the chunk has landed or the lease has drained this
+            // queue, and the tracker orders the device's side.
+            copies.iter().try_for_each(|(part, copy)| unsafe {
+                transfer::enqueue(queue, copy, part.operand.route, Urgency::Bulk)
             })
         });
         queued.map(Some)
@@ -235,9 +206,12 @@ impl<'a> Flights<'a> {
 
 impl Drop for Flights<'_> {
     fn drop(&mut self) {
-        if self.landed < self.plan.chunks() {
-            // A closure that failed may have left work on its chunk on other streams.
-            let _ = self.stream.queue.run(&[self.memory.used(Access::Write)], |_, _| Ok(()));
+        // A closure that failed may have left work on its chunk on other streams.
+        for chunk in self.landed..self.landed + self.flights.len() {
+            let _ = self
+                .stream
+                .queue
+                .run(&[self.cargo.berth(chunk).used(Access::Write)], |_, _| Ok(()));
         }
     }
 }

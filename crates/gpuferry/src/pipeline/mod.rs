@@ -2,28 +2,37 @@
 
 mod chunk;
 mod flight;
+mod frames;
+mod manifest;
 mod operand;
 mod plan;
+mod summary;
 
 use std::marker::PhantomData;
-use std::time::{Duration, Instant};
+use std::ops::Range;
+use std::time::Instant;
 
 use bytemuck::Pod;
 
 pub use self::chunk::Chunk;
 use self::flight::Flights;
+pub use self::frames::FramePipeline;
+use self::manifest::{Cargo, Manifest};
 use self::operand::{Operand, Role};
 use self::plan::{Plan, Wishes};
+pub use self::summary::PipelineSummary;
 use crate::backend::origin::Origin;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::memory::DeviceBuffer;
-use crate::transfer::{Route, RouteChoice};
+use crate::order::Region;
+use crate::transfer::{Destination, Endpoint, RouteChoice, Source};
 
 /// Takes host arrays of any size through the device, a chunk at a time.
 ///
-/// Each operand may be pinned or ordinary memory, and have its own element type. All are cut at
-/// the same rows; by default a row is one element.
+/// Each operand may be pinned or ordinary memory, and have its own element type and layout. All are
+/// cut at the same rows. By default those are the first axis if an operand has a shape, and otherwise
+/// single elements.
 ///
 /// ```
 /// use gpuferry::{AddKernel, Device, Pipeline};
@@ -40,36 +49,11 @@ use crate::transfer::{Route, RouteChoice};
 #[must_use = "nothing moves until `run`"]
 pub struct Pipeline<'a> {
     device: &'a Device,
-    operands: Vec<Operand>,
+    /// A bad one is reported by `run`.
+    operands: Vec<Result<Operand>>,
     wishes: Wishes,
     route: RouteChoice,
     borrows: PhantomData<&'a mut [u8]>,
-}
-
-/// What a [`Pipeline`] chose, and how long it took.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PipelineSummary {
-    /// The rows in all.
-    pub rows: usize,
-    /// The number of chunks, and so of calls to the closure.
-    pub chunks: usize,
-    /// The rows in the longest chunk.
-    pub chunk_rows: usize,
-    /// The most chunks that were on the device at once.
-    pub depth: usize,
-    /// The device memory that it used.
-    pub device_bytes: usize,
-    /// The route of each operand, in the order in which they were added.
-    pub routes: Vec<Route>,
-    /// Staging could not pin its slots, so the run was slower than it could be.
-    pub pinning_refused: bool,
-    /// The bytes that went to the device.
-    pub bytes_uploaded: usize,
-    /// The bytes that came back.
-    pub bytes_downloaded: usize,
-    /// The length of the call to `run`, by the host's clock.
-    pub elapsed: Duration,
 }
 
 impl<'a> Pipeline<'a> {
@@ -85,27 +69,44 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Adds an array that is uploaded.
-    pub fn input<T: Pod>(mut self, values: &'a [T]) -> Self {
-        self.operands.push(Operand::new(Role::Input, values));
-        self
+    pub fn input<T: Pod>(self, values: impl Source<'a, T>) -> Self {
+        self.with::<T>(Role::Input, values.endpoint())
     }
 
     /// Adds an array that is downloaded. Each of its chunks starts as zeros on the device.
-    pub fn output<T: Pod>(mut self, values: &'a mut [T]) -> Self {
-        self.operands.push(Operand::new(Role::Output, &raw mut *values));
-        self
+    pub fn output<T: Pod>(self, mut values: impl Destination<'a, T>) -> Self {
+        self.with::<T>(Role::Output, values.endpoint())
     }
 
     /// Adds an array that is uploaded, changed on the device, and downloaded to where it was.
-    pub fn in_place<T: Pod>(mut self, values: &'a mut [T]) -> Self {
-        self.operands.push(Operand::new(Role::InPlace, &raw mut *values));
+    pub fn in_place<T: Pod>(self, mut values: impl Destination<'a, T>) -> Self {
+        self.with::<T>(Role::InPlace, values.endpoint())
+    }
+
+    fn with<T: Pod>(mut self, role: Role, memory: Result<Endpoint<'_>>) -> Self {
+        self.operands.push(memory.and_then(|memory| Operand::new::<T>(role, &memory)));
         self
     }
 
     /// Treats each operand as `count` rows, so that operands may differ in their elements to a row.
-    /// No chunk splits a row. Without this, all operands must be equally long.
+    /// No chunk splits a row. Without this or a shape, all operands must be equally long.
     pub fn rows(mut self, count: usize) -> Self {
         self.wishes.rows = Some(count);
+        self
+    }
+
+    /// Gives each chunk of every input up to `rows` neighbouring rows on each side, and none beyond
+    /// the array's ends, so that a stencil gives its unchunked result. [`Chunk::halo_before`] and
+    /// [`Chunk::halo_after`] count them. Outputs and in-place operands have the chunk's own rows alone.
+    pub fn halo(mut self, rows: usize) -> Self {
+        self.wishes.halo = rows;
+        self
+    }
+
+    /// Works on this range of the rows alone. The others are never written, and are read only as a
+    /// halo. [`Chunk::offset`] still counts from the operands' start.
+    pub fn only_rows(mut self, rows: Range<usize>) -> Self {
+        self.wishes.only_rows = Some(rows);
         self
     }
 
@@ -128,7 +129,7 @@ impl<'a> Pipeline<'a> {
         self
     }
 
-    /// Forces the route of operands in ordinary memory, for comparison.
+    /// Forces the operands' route, for comparison.
     pub fn route(mut self, route: RouteChoice) -> Self {
         self.route = route;
         self
@@ -141,46 +142,53 @@ impl<'a> Pipeline<'a> {
     #[track_caller]
     pub fn run(self, compute: impl FnMut(&Chunk<'_>) -> Result<()>) -> Result<PipelineSummary> {
         let (started, _serving) = (Instant::now(), Origin::caller(None).serve());
-        let routes: Vec<_> = self
-            .operands
-            .iter()
-            .map(|operand| operand.route(self.route, self.device.shared.backend.as_ref()))
-            .collect();
-        let (plan, mut memory) = self.plan_and_allocate(routes.contains(&Route::Staged))?;
-        // SAFETY: the operands are borrowed for `'a`, exclusively where they are written, and the
-        // flights are dropped by the end of this statement.
-        let pinning_refused = unsafe {
-            Flights::new(self.device, &self.operands, &routes, &plan, memory.as_view_mut())
-        }?
-        .run(compute)?;
-        let bytes = |moves: fn(Role) -> bool| {
-            self.operands.iter().filter(|operand| moves(operand.role)).map(Operand::bytes).sum()
-        };
+        let routed = |operand: Result<Operand>| Ok(operand?.routed(self.device, self.route));
+        let operands = self.operands.into_iter().map(routed).collect::<Result<_>>()?;
+        let mut arrays = Arrays::new(self.device, operands, &self.wishes)?;
+        let depth = arrays.plan.depth.max(1);
+        // SAFETY: the operands are borrowed for `'a`, exclusively where they are written, chunks
+        // overlap only where they are read, and the flights are dropped by the end of this statement.
+        let summary = unsafe { Flights::new(self.device, &mut arrays, depth) }?.run(compute)?;
         Ok(PipelineSummary {
-            rows: plan.rows,
-            chunks: plan.chunks(),
-            chunk_rows: plan.chunk_rows,
-            depth: plan.depth,
-            device_bytes: plan.device_bytes(),
-            routes,
-            pinning_refused,
-            bytes_uploaded: bytes(Role::is_uploaded),
-            bytes_downloaded: bytes(Role::is_downloaded),
+            depth: arrays.plan.depth,
+            device_bytes: arrays.memory.len(),
+            routes: arrays.operands.iter().map(|operand| operand.route).collect(),
             elapsed: started.elapsed(),
+            ..summary
         })
     }
+}
 
-    fn plan_and_allocate(&self, staged: bool) -> Result<(Plan, DeviceBuffer<u8>)> {
-        let plan_within = |budget| Plan::new(&self.operands, &self.wishes, budget, staged);
-        let mut plan =
-            plan_within(self.wishes.budget.unwrap_or(self.device.info().total_memory / 2))?;
+/// The operands, cut to a plan.
+struct Arrays {
+    operands: Vec<Operand>,
+    plan: Plan,
+    memory: DeviceBuffer<u8>,
+}
+
+impl Arrays {
+    fn new(device: &Device, operands: Vec<Operand>, wishes: &Wishes) -> Result<Self> {
+        let plan_within = |budget| Plan::new(&operands, wishes, budget);
+        let mut plan = plan_within(wishes.budget.unwrap_or(device.info().total_memory / 2))?;
         loop {
-            match DeviceBuffer::unwritten(&self.device.shared.memory, plan.device_bytes()) {
+            match DeviceBuffer::unwritten(&device.shared.memory, plan.device_bytes()) {
                 Err(error @ Error::OutOfDeviceMemory { .. }) => {
                     plan = plan_within(plan.device_bytes() / 2).map_err(|_| error)?
                 }
-                memory => return Ok((plan, memory?)),
+                memory => return Ok(Self { operands, plan, memory: memory? }),
             }
         }
+    }
+}
+
+impl Cargo for Arrays {
+    fn load(&mut self, chunk: usize) -> Result<Option<Manifest>> {
+        let manifest = || self.plan.manifest(chunk, &self.operands, self.berth(chunk));
+        Ok((chunk < self.plan.chunks()).then(manifest))
+    }
+
+    fn berth(&self, chunk: usize) -> Region<'_> {
+        let Plan { depth, berth_bytes, .. } = self.plan;
+        self.memory.elements().region.part(chunk % depth * berth_bytes, berth_bytes)
     }
 }

@@ -3,8 +3,10 @@
 
 use std::any::{TypeId, type_name};
 
-use crate::backend::Backend;
-use crate::transfer::{Route, RouteChoice};
+use crate::backend::Direction;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::transfer::{Endpoint, RawCopy, Route, RouteChoice, choose_pipelined_route};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
@@ -31,40 +33,53 @@ impl Role {
     }
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Element {
+    pub(super) id: TypeId,
+    pub(super) name: &'static str,
+    pub(super) bytes: usize,
+}
+
 #[derive(Debug)]
 pub(super) struct Operand {
     pub(super) role: Role,
-    pub(super) address: usize,
+    pub(super) element: Element,
     pub(super) len: usize,
-    pub(super) element_bytes: usize,
-    pub(super) element_type: TypeId,
-    pub(super) element_name: &'static str,
+    /// The extent of its first axis, if it has a shape.
+    pub(super) rows: Option<usize>,
+    /// Its elements' way into packed memory, in row-major order. An output goes the other way.
+    pub(super) upload: RawCopy,
+    pub(super) route: Route,
 }
 
 impl Operand {
-    pub(super) fn new<T: 'static>(role: Role, values: *const [T]) -> Self {
-        Self {
-            role,
-            address: values.expose_provenance(),
-            len: values.len(),
-            element_bytes: size_of::<T>(),
-            element_type: TypeId::of::<T>(),
-            element_name: type_name::<T>(),
+    pub(super) fn new<T: 'static>(role: Role, memory: &Endpoint<'_>) -> Result<Self> {
+        if memory.is_tracked() {
+            let problem = format!(
+                "an {} is device memory or lent to a scope; pass host memory, and use device buffers in the closure",
+                role.name()
+            );
+            return Err(Error::invalid("pipeline", problem));
         }
+        Ok(Self {
+            role,
+            element: Element {
+                id: TypeId::of::<T>(),
+                name: type_name::<T>(),
+                bytes: size_of::<T>(),
+            },
+            len: memory.len,
+            rows: memory.rows(),
+            upload: RawCopy::between(Direction::Upload, memory, &memory.packed())?,
+            route: Route::Staged,
+        })
     }
 
-    pub(super) fn bytes(&self) -> usize {
-        self.len * self.element_bytes
-    }
-
-    /// One route serves all its chunks, and both directions. Even a small operand is staged, since
-    /// the driver's route would hold the calling thread until each chunk's kernel has ended.
-    pub(super) fn route(&self, choice: RouteChoice, backend: &dyn Backend) -> Route {
-        let for_ordinary =
-            if choice == RouteChoice::Driver { Route::Driver } else { Route::Staged };
-        match self.bytes() {
-            0 => Route::Pinned,
-            bytes => Route::of(backend.host_kind(self.address, bytes), for_ordinary),
+    /// The same on the best route, rather than on the one that suits any memory.
+    pub(super) fn routed(self, device: &Device, choice: RouteChoice) -> Self {
+        Self {
+            route: choose_pipelined_route(&*device.shared.backend, &self.upload, choice),
+            ..self
         }
     }
 }

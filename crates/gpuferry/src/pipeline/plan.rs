@@ -3,13 +3,17 @@
 
 use std::ops::Range;
 
+use super::manifest::{Manifest, Part};
 use super::operand::{Operand, Role};
 use crate::error::{Error, Result};
+use crate::memory::ranges;
+use crate::order::Region;
+use crate::transfer::Route;
 
 /// Each operand's part of a chunk is aligned as an allocation of its own would be.
-const ALIGNMENT: usize = 256;
+pub(super) const ALIGNMENT: usize = 256;
 /// One chunk each for upload, compute and download, and one queued.
-const DEPTH: usize = 4;
+pub(super) const DEPTH: usize = 4;
 
 /// What the link could move in the time that one operand's calls take for each chunk.
 const FIXED_COST_BYTES: usize = 256 << 10;
@@ -18,10 +22,15 @@ const STAGED_FIXED_COST_BYTES: usize = 1 << 20;
 /// Long chunks are multiples of this many rows, so that they start aligned and fill their blocks.
 const ROUND_ROWS: usize = 1024;
 
+/// A chunk has this many rows for each row of halo on a side, if it can, as halos travel twice.
+const ROWS_PER_HALO_ROW: usize = 16;
+
 /// What the user fixed.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Wishes {
     pub(super) rows: Option<usize>,
+    pub(super) only_rows: Option<Range<usize>>,
+    pub(super) halo: usize,
     pub(super) chunk_rows: Option<usize>,
     pub(super) depth: Option<usize>,
     pub(super) budget: Option<usize>,
@@ -30,92 +39,129 @@ pub(super) struct Wishes {
 /// Device memory is `depth` berths. A berth holds one chunk of every operand, outputs first.
 #[derive(Debug)]
 pub(super) struct Plan {
-    pub(super) rows: usize,
-    pub(super) chunk_rows: usize,
     pub(super) depth: usize,
     pub(super) berth_bytes: usize,
-    /// The front of a berth, which holds the outputs.
-    pub(super) output_bytes: usize,
-    /// In the order of the operands.
-    pub(super) places: Vec<Place>,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Place {
-    pub(super) offset: usize,
-    pub(super) row_len: usize,
-    pub(super) row_bytes: usize,
+    all_rows: usize,
+    /// The ones to work on.
+    rows: Range<usize>,
+    halo: usize,
+    chunk_rows: usize,
+    output_bytes: usize,
+    /// Where each operand lies in a berth.
+    offsets: Vec<usize>,
 }
 
 impl Plan {
-    pub(super) fn new(
-        operands: &[Operand],
-        wishes: &Wishes,
-        budget: usize,
-        staged: bool,
-    ) -> Result<Self> {
-        for (what, wish) in [("chunk rows", wishes.chunk_rows), ("pipeline depth", wishes.depth)] {
-            if wish == Some(0) {
-                return Err(Error::invalid(what, "it is 0; use at least 1"));
-            }
+    pub(super) fn new(operands: &[Operand], wishes: &Wishes, budget: usize) -> Result<Self> {
+        check_not_zero("chunk rows", wishes.chunk_rows)?;
+        check_not_zero("pipeline depth", wishes.depth)?;
+        let all_rows = count_rows(operands, wishes.rows)?;
+        if wishes.halo > 0 && operands.iter().all(|operand| operand.role != Role::Input) {
+            let problem = format!(
+                "a halo of {} rows is for inputs, and there is none; read an input and write an output, as a stencil can't work in place",
+                wishes.halo
+            );
+            return Err(Error::invalid("pipeline", problem));
         }
-        let rows = count_rows(operands, wishes.rows)?;
-        let place = |operand: &Operand| {
-            let row_len = operand.len.checked_div(rows).unwrap_or(0);
-            Place { offset: 0, row_len, row_bytes: row_len * operand.element_bytes }
+        let mut plan = Self {
+            depth: wishes.depth.unwrap_or(DEPTH),
+            berth_bytes: 0,
+            all_rows,
+            rows: ranges::within(wishes.only_rows.clone().unwrap_or(0..all_rows), all_rows)?,
+            halo: wishes.halo.min(all_rows),
+            chunk_rows: 0,
+            output_bytes: 0,
+            offsets: vec![0; operands.len()],
         };
-        let mut places: Vec<_> = operands.iter().map(place).collect();
-        let row_bytes: usize = places.iter().map(|place| place.row_bytes).sum();
+        let chunk_rows =
+            wishes.chunk_rows.unwrap_or_else(|| plan.choose_chunk_rows(operands, budget));
+        plan.chunk_rows = chunk_rows.min(plan.rows.len());
+        plan.lay_out(operands);
+        if plan.berth_bytes > budget {
+            return Err(Error::ChunkTooLarge { needed: plan.berth_bytes, budget });
+        }
+        let affordable = budget.checked_div(plan.berth_bytes).unwrap_or(usize::MAX);
+        Ok(Self { depth: plan.depth.min(plan.chunks()).min(affordable), ..plan })
+    }
 
-        let wanted_depth = wishes.depth.unwrap_or(DEPTH);
-        let chunk_rows = wishes.chunk_rows.unwrap_or_else(|| {
-            let berth = budget / wanted_depth;
-            let affordable = berth.saturating_sub(operands.len() * ALIGNMENT) / row_bytes.max(1);
-            let fixed_cost = if staged { STAGED_FIXED_COST_BYTES } else { FIXED_COST_BYTES };
-            let best = best_chunk_rows(rows, row_bytes, fixed_cost * operands.len());
-            let step = if best.min(affordable) >= 64 * ROUND_ROWS { ROUND_ROWS } else { 1 };
-            (best.div_ceil(step).min(affordable / step) * step).max(1)
-        });
-        let chunk_rows = chunk_rows.min(rows);
+    fn choose_chunk_rows(&self, operands: &[Operand], budget: usize) -> usize {
+        let bytes_of = |rows| {
+            operands
+                .iter()
+                .map(|operand| self.part_bytes(operand, rows))
+                .fold(0, usize::saturating_add)
+        };
+        let row_bytes = operands.iter().map(|operand| self.row_bytes(operand));
+        let (row_bytes, halo_bytes) = (row_bytes.fold(0, usize::saturating_add), bytes_of(0));
+        // Rather fewer berths than ones that hold little but halo.
+        let berth = (budget / self.depth).max(halo_bytes.saturating_mul(2)).min(budget);
+        let affordable =
+            berth.saturating_sub(halo_bytes).saturating_sub(operands.len() * ALIGNMENT)
+                / row_bytes.max(1);
+        let staged = operands.iter().any(|operand| operand.route == Route::Staged);
+        let fixed_cost = if staged { STAGED_FIXED_COST_BYTES } else { FIXED_COST_BYTES };
+        let best = best_chunk_rows(self.rows.len(), row_bytes, fixed_cost * operands.len())
+            .max(self.halo.saturating_mul(ROWS_PER_HALO_ROW));
+        let step = if best.min(affordable) >= 64 * ROUND_ROWS { ROUND_ROWS } else { 1 };
+        (best.div_ceil(step).min(affordable / step) * step).max(1)
+    }
 
-        let (mut berth_bytes, mut output_bytes) = (0, 0);
+    fn lay_out(&mut self, operands: &[Operand]) {
         for outputs in [true, false] {
-            for (place, _) in places
-                .iter_mut()
-                .zip(operands)
-                .filter(|(_, operand)| (operand.role == Role::Output) == outputs)
-            {
-                place.offset = berth_bytes;
-                berth_bytes += (chunk_rows * place.row_bytes).next_multiple_of(ALIGNMENT);
+            for (position, operand) in operands.iter().enumerate() {
+                if (operand.role == Role::Output) == outputs && self.chunk_rows > 0 {
+                    let bytes = self.part_bytes(operand, self.chunk_rows);
+                    self.offsets[position] = self.berth_bytes;
+                    self.berth_bytes = self
+                        .berth_bytes
+                        .saturating_add(bytes.div_ceil(ALIGNMENT).saturating_mul(ALIGNMENT));
+                }
             }
             if outputs {
-                output_bytes = berth_bytes;
+                self.output_bytes = self.berth_bytes;
             }
         }
-        if berth_bytes > budget {
-            return Err(Error::ChunkTooLarge { needed: berth_bytes, budget });
-        }
-        let plan = Self { rows, chunk_rows, depth: 0, berth_bytes, output_bytes, places };
-        Ok(Self {
-            depth: wanted_depth
-                .min(plan.chunks())
-                .min(budget.checked_div(berth_bytes).unwrap_or(usize::MAX)),
-            ..plan
-        })
+    }
+
+    fn row_bytes(&self, operand: &Operand) -> usize {
+        operand.upload.bytes().checked_div(self.all_rows).unwrap_or(0)
+    }
+
+    /// The most that an operand has in a chunk of `rows`.
+    fn part_bytes(&self, operand: &Operand, rows: usize) -> usize {
+        let halo = if operand.role == Role::Input { self.halo.saturating_mul(2) } else { 0 };
+        rows.saturating_add(halo).min(self.all_rows) * self.row_bytes(operand)
     }
 
     pub(super) fn chunks(&self) -> usize {
-        self.rows.div_ceil(self.chunk_rows.max(1))
+        self.rows.len().div_ceil(self.chunk_rows.max(1))
     }
 
-    pub(super) fn rows_of(&self, chunk: usize) -> Range<usize> {
-        let start = chunk * self.chunk_rows;
-        start..start + self.chunk_rows.min(self.rows - start)
+    pub(super) fn manifest(
+        &self,
+        chunk: usize,
+        operands: &[Operand],
+        berth: Region<'_>,
+    ) -> Manifest {
+        let start = self.rows.start + chunk * self.chunk_rows;
+        let end = start + self.chunk_rows.min(self.rows.end - start);
+        let halo = [start, self.all_rows - end].map(|room| room.min(self.halo));
+        let part = |(operand, &offset): (&Operand, _)| {
+            let [before, after] = if operand.role == Role::Input { halo } else { [0; 2] };
+            let row_len = operand.len / self.all_rows;
+            Part::new(operand, (start - before) * row_len..(end + after) * row_len, berth, offset)
+        };
+        let parts = operands.iter().zip(&self.offsets).map(part).collect();
+        Manifest { rows: start..end, halo, output_bytes: self.output_bytes, parts }
     }
 
     pub(super) fn device_bytes(&self) -> usize {
         self.depth * self.berth_bytes
     }
+}
+
+pub(super) fn check_not_zero(what: &'static str, wish: Option<usize>) -> Result<()> {
+    if wish == Some(0) { Err(Error::invalid(what, "it is 0; use at least 1")) } else { Ok(()) }
 }
 
 fn count_rows(operands: &[Operand], wished: Option<usize>) -> Result<usize> {
@@ -125,32 +171,37 @@ fn count_rows(operands: &[Operand], wished: Option<usize>) -> Result<usize> {
             "it has no operands; add an input, an output or an in-place array",
         )
     })?;
-    for (position, Operand { len, role, .. }) in operands.iter().enumerate() {
-        let name = || {
-            let index = operands[..position].iter().filter(|other| other.role == *role).count();
-            format!("{} {index}", role.name())
-        };
-        let problem = match wished {
-            Some(rows) if !len.is_multiple_of(rows) => format!(
-                "{} has {len} elements, which don't make {rows} equal rows; check the count",
-                name()
+    let name = |position: usize| {
+        let role = operands[position].role;
+        let index = operands[..position].iter().filter(|other| other.role == role).count();
+        format!("{} {index}", role.name())
+    };
+    let shaped = operands.iter().position(|operand| operand.rows.is_some());
+    let count = wished.or(shaped.and_then(|position| operands[position].rows));
+    for (position, Operand { len, rows: own, .. }) in operands.iter().enumerate() {
+        let problem = match (count, own.zip(shaped).filter(|_| wished.is_none())) {
+            (Some(rows), Some((own, shaped))) if own != rows => format!(
+                "has {own} rows along its first axis but {} has {rows}; make them equal",
+                name(shaped)
             ),
-            None if *len != first.len => format!(
-                "{} has {len} elements but {} 0 has {}; make them equal, or give the number of rows with Pipeline::rows",
-                name(),
-                first.role.name(),
+            (Some(rows), _) if !len.is_multiple_of(rows) => {
+                format!("has {len} elements, which don't make {rows} equal rows; check the count")
+            }
+            (None, _) if *len != first.len => format!(
+                "has {len} elements but {} has {}; make them equal, or give the number of rows with Pipeline::rows",
+                name(0),
                 first.len
             ),
             _ => continue,
         };
-        return Err(Error::invalid("pipeline", problem));
+        return Err(Error::invalid("pipeline", format!("{} {problem}", name(position))));
     }
-    Ok(wished.unwrap_or(first.len))
+    Ok(count.unwrap_or(first.len))
 }
 
 /// With n chunks a run pays n fixed costs, and one chunk's transfer that nothing overlaps.
 /// The sum is least where the two are equal.
 fn best_chunk_rows(rows: usize, row_bytes: usize, fixed_cost_bytes: usize) -> usize {
-    let chunks = (rows * row_bytes / fixed_cost_bytes).isqrt();
+    let chunks = (rows.saturating_mul(row_bytes) / fixed_cost_bytes).isqrt();
     rows.div_ceil(chunks.max(1))
 }

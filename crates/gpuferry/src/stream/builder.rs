@@ -78,7 +78,7 @@ impl StreamBuilder<'_> {
         self
     }
 
-    /// Forces the route of this stream's copies of ordinary memory, for comparison.
+    /// Forces the route of this stream's copies, for comparison.
     pub fn route(mut self, route: RouteChoice) -> Self {
         self.route = route;
         self

@@ -21,12 +21,14 @@ pub use self::raw::RawAccess;
 pub use self::scope::Scope;
 use crate::backend::StreamHandle;
 use crate::backend::origin::{Origin, Serving};
-use crate::device::Device;
+use crate::device::{Device, Shared};
 use crate::error::{Error, Result, byte_size};
 use crate::host::pages;
-use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut};
+use crate::memory::{DeviceBuffer, DeviceViewMut};
 use crate::order::{Queue, Urgency};
-use crate::transfer::{self, CopyReport, Destination, Endpoint, RouteChoice, Source, Transfer};
+use crate::transfer::{
+    self, CopyReport, Destination, Endpoint, Means, RouteChoice, Source, Transfer,
+};
 
 /// A queue of work on a device. Its operations run in order; those of different streams overlap.
 ///
@@ -36,7 +38,6 @@ pub struct Stream {
     pub(crate) queue: Arc<Queue>,
     device: Device,
     name: String,
-
     route: RouteChoice,
 }
 
@@ -75,28 +76,33 @@ impl Stream {
         &self.device
     }
 
-    /// Copies host memory into a new device buffer. On return the bytes have arrived and every
-    /// stream sees them. It doesn't wait for this stream's earlier work.
+    /// Copies host memory into a new device buffer, in row-major order if it has a shape. On return
+    /// the bytes have arrived and every stream sees them. It doesn't wait for this stream's earlier work.
     #[track_caller]
-    pub fn upload<T: Pod>(&self, source: &[T]) -> Result<DeviceBuffer<T>> {
-        let _serving = self.serve();
+    pub fn upload<'a, T: Pod>(&self, source: impl Source<'a, T>) -> Result<DeviceBuffer<T>> {
+        let (source, _serving) = (source.endpoint()?, self.serve());
         self.queue.enter()?;
-        let mut buffer = DeviceBuffer::unwritten(&self.device.shared.memory, source.len())?;
+        if source.on_device {
+            let problem = "the source is device memory; allocate a buffer, and copy to it";
+            return Err(Error::invalid("upload", problem));
+        }
+        let mut buffer = DeviceBuffer::unwritten(&self.device.shared.memory, source.len)?;
         let idle = self.device.shared.spare_queues.lease()?;
-        self.plan(source.endpoint(), Destination::endpoint(&mut &mut buffer))?.run(&idle)?;
+        self.plan(source, Destination::<T>::endpoint(&mut &mut buffer)?)?.run(&idle)?;
         Ok(buffer)
     }
 
-    /// Copies device memory into a new `Vec`, after this stream's earlier work.
+    /// Copies device memory into a new `Vec`, in row-major order if it has a shape, after this
+    /// stream's earlier work.
     #[track_caller]
-    pub fn download<'a, T: Pod>(&self, source: impl Into<DeviceView<'a, T>>) -> Result<Vec<T>> {
-        let (source, _serving) = (source.into(), self.serve());
-        let (len, bytes) = (source.len(), byte_size::<T>(source.len())?);
+    pub fn download<'a, T: Pod>(&self, source: impl Source<'a, T>) -> Result<Vec<T>> {
+        let (source, _serving) = (source.endpoint()?, self.serve());
+        let (len, bytes) = (source.len, byte_size::<T>(source.len)?);
         let mut values = Vec::<T>::new();
         values.try_reserve_exact(len).map_err(|_| Error::OutOfHostMemory { requested: bytes })?;
         pages::advise_huge(values.as_mut_ptr().cast(), bytes);
         let destination = Endpoint::writing(&mut values.spare_capacity_mut()[..len]);
-        self.plan(source.endpoint(), destination)?.into_fresh_pages().run(&self.queue)?;
+        self.plan(source, destination)?.into_fresh_pages().run(&self.queue)?;
         // SAFETY: the copy has written `len` elements, and any bytes are a valid `T`.
         unsafe { values.set_len(len) };
         Ok(values)
@@ -114,7 +120,7 @@ impl Stream {
         mut destination: impl Destination<'a, T>,
     ) -> Result<CopyReport> {
         let _serving = self.serve();
-        self.plan(source.endpoint(), destination.endpoint())?.run(&self.queue)
+        self.plan(source.endpoint()?, destination.endpoint()?)?.run(&self.queue)
     }
 
     /// Queues setting every element to `value`, and returns at once.
@@ -147,13 +153,9 @@ impl Stream {
     }
 
     fn plan<'a>(&'a self, source: Endpoint<'a>, destination: Endpoint<'a>) -> Result<Transfer<'a>> {
-        Transfer::plan(
-            source,
-            destination,
-            self.route,
-            self.queue.urgency(),
-            &self.device.shared.stager,
-        )
+        let Shared { stager, memory, express, .. } = &*self.device.shared;
+        let means = Means { stager, memory, express };
+        Transfer::plan(source, destination, self.route, self.queue.urgency(), means)
     }
 }
 

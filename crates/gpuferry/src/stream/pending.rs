@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use super::Stream;
 use crate::backend::callback;
 use crate::error::{HandoverError, Result};
-use crate::memory::{DeviceView, DeviceViewMut, Parked};
+use crate::memory::Parked;
 use crate::order::Fence;
 use crate::transfer::{CopyReport, Destination, Source};
 
@@ -43,12 +43,13 @@ impl Stream {
     pub fn start_upload<'a, T: Pod, B: AsRef<[T]> + Send + 'static>(
         &self,
         source: B,
-        destination: impl Into<DeviceViewMut<'a, T>>,
+        mut destination: impl Destination<'a, T>,
     ) -> Result<PendingCopy<B>, HandoverError<B>> {
-        let (mut destination, _serving) = (destination.into(), self.serve());
+        let _serving = self.serve();
         self.hand_over(source, |source| {
             let source = source.as_ref();
-            let transfer = self.plan(source.endpoint(), Destination::endpoint(&mut destination))?;
+            let transfer =
+                self.plan(source.endpoint()?, Destination::endpoint(&mut destination)?)?;
             // SAFETY: `hand_over` keeps the borrow of the buffer up until the fence has ended.
             unsafe { transfer.start(&self.queue) }
         })
@@ -58,13 +59,14 @@ impl Stream {
     #[track_caller]
     pub fn start_download<'a, T: Pod, B: AsMut<[T]> + Send + 'static>(
         &self,
-        source: impl Into<DeviceView<'a, T>>,
+        source: impl Source<'a, T>,
         destination: B,
     ) -> Result<PendingCopy<B>, HandoverError<B>> {
-        let (source, _serving) = (source.into(), self.serve());
+        let _serving = self.serve();
         self.hand_over(destination, |destination| {
             let mut destination = destination.as_mut();
-            let transfer = self.plan(source.endpoint(), Destination::endpoint(&mut destination))?;
+            let transfer =
+                self.plan(source.endpoint()?, Destination::endpoint(&mut destination)?)?;
             // SAFETY: as in `start_upload`.
             unsafe { transfer.start(&self.queue) }
         })

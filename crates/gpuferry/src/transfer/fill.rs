@@ -1,7 +1,8 @@
 //! Fills device memory with a value of any size, from fills of bytes and words.
 
-use crate::backend::{Access, Backend, Direction, Pattern, RawCopy, StreamHandle};
+use crate::backend::{Access, Backend, Direction, Pattern, StreamHandle};
 use crate::error::Result;
+use crate::layout::Block;
 use crate::memory::DeviceViewMut;
 use crate::order::Queue;
 
@@ -50,14 +51,9 @@ unsafe fn repeat(
     let mut filled = value.len();
     while filled < bytes {
         let more = filled.min(bytes - filled);
-        let doubling = RawCopy {
-            direction: Direction::OnDevice,
-            source: address,
-            destination: address + filled,
-            bytes: more,
-        };
+        let doubling = Block::flat(address, address + filled, more);
         // SAFETY: the filled front goes to the disjoint part after it, within the range.
-        unsafe { backend.copy(doubling, stream) }?;
+        unsafe { backend.copy(Direction::OnDevice, &doubling, stream) }?;
         filled += more;
     }
     Ok(())

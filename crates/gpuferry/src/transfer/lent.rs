@@ -12,7 +12,7 @@ use super::{Destination, Endpoint, Source};
 use crate::backend::SharedBackend;
 use crate::error::Result;
 use crate::memory::ranges;
-use crate::order::{Region, Tracker};
+use crate::order::Tracker;
 
 /// Host memory that copies may both read and write, from [`Scope::lend`](crate::Scope::lend).
 ///
@@ -70,22 +70,21 @@ impl<'host, T: Pod> Lent<'host, T> {
         }
     }
 
-    fn as_endpoint(&self) -> Endpoint<'_> {
-        let bytes = self.len * size_of::<T>();
-        Endpoint::lent(Region { tracker: &self.tracker, address: self.address, bytes }, self.len)
+    fn as_endpoint(&self) -> Result<Endpoint<'_>> {
+        Ok(Endpoint::lent::<T>(&self.tracker, self.address, self.len))
     }
 }
 
 macro_rules! lent_endpoints {
     ($($memory:ty),*) => {$(
         impl<'host, 'lent: 'host, T: Pod> Source<'host, T> for $memory {
-            fn endpoint(&self) -> Endpoint<'_> {
+            fn endpoint(&self) -> Result<Endpoint<'_>> {
                 self.as_endpoint()
             }
         }
 
         impl<'host, 'lent: 'host, T: Pod> Destination<'host, T> for $memory {
-            fn endpoint(&mut self) -> Endpoint<'_> {
+            fn endpoint(&mut self) -> Result<Endpoint<'_>> {
                 self.as_endpoint()
             }
         }

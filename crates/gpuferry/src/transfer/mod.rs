@@ -1,21 +1,47 @@
 //! Moves bytes: chooses a route, and takes it.
 
+mod bands;
+mod choice;
 mod endpoint;
 mod fill;
 mod lent;
+#[cfg(feature = "ndarray")]
+mod ndarray;
+mod raw_copy;
 mod route;
+mod scattered;
 pub(crate) mod staging;
+mod strided;
 
+use std::ops::Range;
+use std::sync::Arc;
+
+use self::bands::Bands;
+pub(crate) use self::choice::choose_pipelined_route;
+use self::choice::{Circumstances, Waiting, Way, choose_way};
 pub(crate) use self::endpoint::Endpoint;
 pub use self::endpoint::{Destination, Source};
 pub(crate) use self::fill::fill;
 pub use self::lent::Lent;
+pub(crate) use self::raw_copy::RawCopy;
 pub use self::route::{CopyReport, Route, RouteChoice};
-use self::route::{Waiting, choose_route};
+pub use self::scattered::{Gather, Scatter};
 use self::staging::{Pace, Stager};
-use crate::backend::{Access, Direction, RawCopy};
-use crate::error::{Error, Result, check_lengths};
+pub use self::strided::Strided;
+use crate::backend::{Access, Direction};
+use crate::error::{Error, Result};
+use crate::layout::Block;
+use crate::memory::DevicePool;
 use crate::order::{Fence, Queue, Urgency, Use};
+
+/// What a device lends to its transfers.
+#[derive(Clone, Copy)]
+pub(crate) struct Means<'a> {
+    pub(crate) stager: &'a Stager,
+    pub(crate) memory: &'a Arc<DevicePool>,
+    /// For short work that depends on nothing pending.
+    pub(crate) express: &'a Queue,
+}
 
 /// A checked copy.
 pub(crate) struct Transfer<'a> {
@@ -26,7 +52,7 @@ pub(crate) struct Transfer<'a> {
     /// Its one or two tracked sides, at the front.
     uses: [Use<'a>; 2],
     tracked: usize,
-    stager: &'a Stager,
+    means: Means<'a>,
 }
 
 impl<'a> Transfer<'a> {
@@ -35,9 +61,8 @@ impl<'a> Transfer<'a> {
         destination: Endpoint<'a>,
         choice: RouteChoice,
         urgency: Urgency,
-        stager: &'a Stager,
+        means: Means<'a>,
     ) -> Result<Self> {
-        check_lengths(source.len, destination.len)?;
         let (read, write) = (source.used(Access::Read), destination.used(Access::Write));
         let (direction, first, second) = match (
             source.on_device,
@@ -56,13 +81,8 @@ impl<'a> Transfer<'a> {
             }
         };
         let (uses, tracked) = ([first, second.unwrap_or(first)], 1 + usize::from(second.is_some()));
-        let copy = RawCopy {
-            direction,
-            source: source.address,
-            destination: destination.address,
-            bytes: source.bytes,
-        };
-        Ok(Self { copy, choice, urgency, pace: Pace::Alone, uses, tracked, stager })
+        let copy = RawCopy::between(direction, &source, &destination)?;
+        Ok(Self { copy, choice, urgency, pace: Pace::Alone, uses, tracked, means })
     }
 
     /// Says that the destination's pages have never been touched.
@@ -72,66 +92,92 @@ impl<'a> Transfer<'a> {
 
     /// Copies after the queue's earlier work. The copy has ended on return, with an error too.
     pub(crate) fn run(self, queue: &Queue) -> Result<CopyReport> {
-        match self.run_by(self.route(queue, Waiting::Always), queue) {
+        match self.run_by(self.way(queue, Waiting::Always), queue) {
             // The driver refuses a range that another library has pinned in part.
-            Err(Error::Driver { .. })
-                if self.route(queue, Waiting::OnlyIfNeeded) == Route::Staged =>
-            {
-                self.run_by(Route::Staged, queue)
+            Err(Error::Driver { .. }) if self.way(queue, Waiting::OnlyIfNeeded) == Way::Staged => {
+                self.run_by(Way::Staged, queue)
             }
             ended => ended,
         }
     }
 
-    /// Queues the copy and returns its fence, or runs it to its end if it involves ordinary memory.
+    /// Queues the copy and returns its fence, or runs it to its end if the host has a part in it.
     ///
     /// # Safety
     /// Host memory stays borrowed as it is now until the fence has ended.
     pub(crate) unsafe fn start(self, queue: &Queue) -> Result<(CopyReport, Option<Fence>)> {
-        let route = self.route(queue, Waiting::OnlyIfNeeded);
-        if !matches!(route, Route::Pinned | Route::OnDevice) {
-            return Ok((self.run_by(route, queue)?, None));
-        }
+        let route = match self.way(queue, Waiting::OnlyIfNeeded) {
+            Way::Queued(route) if route != Route::Driver => route,
+            way => return Ok((self.run_by(way, queue)?, None)),
+        };
         // SAFETY: the caller answers for host memory, and the tracker for device memory.
         let fence = queue.submit(&self.uses[..self.tracked], |_, _| unsafe {
-            enqueue(queue, self.copy, route, self.urgency)
+            enqueue(queue, &self.copy, route, self.urgency)
         })?;
-        Ok((CopyReport { route, bytes: self.copy.bytes, pinning_refused: false }, Some(fence)))
+        Ok((CopyReport { route, bytes: self.copy.bytes(), pinning_refused: false }, Some(fence)))
     }
 
-    fn route(&self, queue: &Queue, waiting: Waiting) -> Route {
-        choose_route(queue.backend().as_ref(), self.copy, self.choice, self.urgency, waiting)
+    fn way(&self, queue: &Queue, waiting: Waiting) -> Way {
+        let (choice, urgency, workers) = (self.choice, self.urgency, self.means.stager.workers());
+        choose_way(
+            queue.backend().as_ref(),
+            &self.copy,
+            Circumstances { choice, urgency, waiting, workers },
+        )
     }
 
     /// Waits for everything that the copy comes after.
     fn wait_for_turn(&self, queue: &Queue) -> Result<()> {
         // Only real work makes a blocking stream wait for the legacy one, so one byte goes ahead.
-        let first_byte = RawCopy { bytes: usize::from(queue.traits().blocking), ..self.copy };
-        // SAFETY: it is a part of the copy, as in `run_by`. The driver reads a byte early only if it is
-        // ordinary memory, on which nothing is pending.
-        queue.run(&self.uses[..self.tracked], |_, _| unsafe {
-            enqueue(queue, first_byte, Route::Driver, self.urgency)
+        let first_byte = 0..usize::from(queue.traits().blocking);
+        queue.run(&self.uses[..self.tracked], |backend, stream| {
+            // SAFETY: it is a part of the copy, as in `run_by`. The driver reads a byte early only if
+            // it is ordinary memory, on which nothing is pending.
+            self.copy.for_each_block(first_byte, &mut |byte| unsafe {
+                backend.copy(self.copy.direction, byte, stream)
+            })
         })
     }
 
-    fn run_by(&self, route: Route, queue: &Queue) -> Result<CopyReport> {
-        let uses = &self.uses[..self.tracked];
-        let mut pinning_refused = false;
-        if route == Route::Staged {
-            // Slots and workers are shared, so they are taken only once nothing can hold them up.
-            self.wait_for_turn(queue)?;
-            // SAFETY: the endpoints borrow both sides until the wait is over, and earlier work has ended.
-            pinning_refused =
-                unsafe { self.stager.post(self.copy, self.pace, self.urgency) }.wait()?;
-        } else {
-            if route == Route::Driver && self.tracked == 2 {
-                // The driver may read ordinary memory at once, and a part of lent memory may be pinned and pending.
-                self.wait_for_turn(queue)?;
+    fn run_by(&self, way: Way, queue: &Queue) -> Result<CopyReport> {
+        let (route, pinning_refused) = match way {
+            Way::Queued(route) => {
+                if route == Route::Driver && self.tracked == 2 {
+                    // The driver may read ordinary memory at once, and a part of lent memory may be
+                    // pinned and pending.
+                    self.wait_for_turn(queue)?;
+                }
+                // SAFETY: the endpoints borrow both sides for the call, and `run` waits for the copy.
+                queue.run(&self.uses[..self.tracked], |_, _| unsafe {
+                    enqueue(queue, &self.copy, route, self.urgency)
+                })?;
+                (route, false)
             }
-            // SAFETY: the endpoints borrow both sides for the call, and `run` waits for the copy.
-            queue.run(uses, |_, _| unsafe { enqueue(queue, self.copy, route, self.urgency) })?;
+            Way::Staged | Way::InBands => {
+                // Slots and workers are shared, so they are taken only once nothing can hold them up.
+                self.wait_for_turn(queue)?;
+                // SAFETY: the endpoints borrow both sides for the call, and earlier work has ended.
+                unsafe { self.stage(way) }?
+            }
+        };
+        Ok(CopyReport { route, bytes: self.copy.bytes(), pinning_refused })
+    }
+
+    /// Returns the route, and whether pinning was refused.
+    ///
+    /// # Safety
+    /// Both sides are valid, and nothing conflicts with the copy during the call.
+    unsafe fn stage(&self, way: Way) -> Result<(Route, bool)> {
+        match (way == Way::InBands).then(|| Bands::new(self)) {
+            None | Some(Err(Error::OutOfDeviceMemory { .. })) => {
+                // SAFETY: the caller's promise, and the wait ends the copy.
+                let ticket =
+                    unsafe { self.means.stager.post(self.copy.clone(), self.pace, self.urgency) };
+                Ok((Route::Staged, ticket.wait()?))
+            }
+            // SAFETY: the caller's promise.
+            Some(bands) => Ok((Route::Repacked, unsafe { bands?.run() }?)),
         }
-        Ok(CopyReport { route, bytes: self.copy.bytes, pinning_refused })
     }
 }
 
@@ -141,21 +187,33 @@ impl<'a> Transfer<'a> {
 /// As for [`Backend::copy`](crate::backend::Backend::copy).
 pub(crate) unsafe fn enqueue(
     queue: &Queue,
-    copy: RawCopy,
+    copy: &RawCopy,
     route: Route,
     urgency: Urgency,
 ) -> Result<()> {
-    let queue_part = |part: std::ops::Range<usize>, stream| {
-        let (source, destination) = (copy.source + part.start, copy.destination + part.start);
+    let (backend, direction) = (queue.backend(), copy.direction);
+    let queue_part = |part: Range<usize>, stream| {
         // SAFETY: the caller's promise, and later work on `queue` comes after every part.
-        unsafe {
-            queue.backend().copy(RawCopy { source, destination, bytes: part.len(), ..copy }, stream)
-        }
+        copy.for_each_block(part, &mut |block: &Block| unsafe {
+            if route == Route::Repacked {
+                // Neighbouring threads have to share the link's packets; the GPU's memory matters less.
+                let ordered = direction.host_side().map_or(*block, |host| block.in_order_of(host));
+                // Memory that was unpinned since the choice is left to the driver.
+                if backend.repack(direction, &ordered, stream)? {
+                    return Ok(());
+                }
+            }
+            block.for_each_inner(block.pitched_axes(), &mut |call| {
+                backend.copy(direction, call, stream)
+            })
+        })
     };
     match route {
-        _ if copy.bytes == 0 => Ok(()),
-        Route::Pinned | Route::Staged => queue.share_link(copy.bytes, urgency, queue_part),
-        // The driver's route leaves gaps of its own, and a copy on the device doesn't use the link.
-        Route::Driver | Route::OnDevice => queue_part(0..copy.bytes, queue.handle()),
+        _ if copy.bytes() == 0 => Ok(()),
+        Route::Pinned | Route::Staged => queue.share_link(copy.bytes(), urgency, queue_part),
+        // The driver's route leaves gaps of its own, and the others don't hold the link's engines.
+        Route::Driver | Route::OnDevice | Route::Repacked => {
+            queue_part(0..copy.bytes(), queue.handle())
+        }
     }
 }

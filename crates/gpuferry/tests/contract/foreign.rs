@@ -3,10 +3,13 @@
 use cudarc::driver::{CudaContext, DevicePtr, result, sys};
 use gpuferry::{Result, Route, RouteChoice, StreamKind};
 
+use crate::placement::{CHOICES, Placement};
 use crate::rig::{KIB, MIB, Rig, assert_error, assert_same, random};
 
 crate::cases![
     memory_that_others_pinned_is_copied_whole_or_in_part,
+    shapes_in_memory_that_others_pinned_are_exact,
+    pitches_are_the_drivers,
     the_current_context_stays,
     streams_that_a_capture_involves_refuse_work,
     idle_device_memory_goes_back_to_the_others,
@@ -29,7 +32,7 @@ fn memory_that_others_pinned_is_copied_whole_or_in_part(rig: &Rig) -> Result<()>
         [inside.clone(), leaving, entering, first..last, first..last + MIB, 0..values.len()]
     {
         let (expected, part) = (values[range.clone()].to_vec(), &mut values[range]);
-        let buffer = rig.stream.upload(part)?;
+        let buffer = rig.stream.upload(&*part)?;
         part.fill(0);
         rig.stream.copy(&buffer, &mut *part)?;
         assert_same(part, &expected);
@@ -115,6 +118,49 @@ fn streams_that_a_capture_involves_refuse_work(rig: &Rig) -> Result<()> {
             assert_eq!(stream.download(&buffer)?, [0; 9]);
         }
         result::stream::destroy(theirs).unwrap();
+    }
+    Ok(())
+}
+
+fn shapes_in_memory_that_others_pinned_are_exact(rig: &Rig) -> Result<()> {
+    let _context = CudaContext::new(rig.device.info().ordinal.unwrap()).unwrap();
+    let (mut memory, original) = (vec![0u8; 4 * MIB], random::<u8>(4 * MIB, 1));
+    let first = memory.as_ptr().align_offset(4 * KIB) + MIB;
+    let start = memory[first..].as_mut_ptr().cast();
+    // SAFETY: the range lies within `memory`, which outlives the registration.
+    unsafe { sys::cuMemHostRegister_v2(start, MIB, 0) }.result().unwrap();
+    // Within the pinned part, up to its very end, across each end, and around it.
+    let ends = [first + 9000, first + MIB, first + 100, first + MIB + 100];
+    let small = ends.map(|end| ([5, 200], [256, 1], end - 1224));
+    let others = [([3, 5], [MIB as isize, 1], first - 9), ([300, 200], [1, 300], first + 1)];
+    for (shape, strides, skipped) in small.into_iter().chain(others) {
+        for choice in
+            CHOICES.into_iter().filter(|&choice| strides[0] > 1 || choice != RouteChoice::Driver)
+        {
+            let stream = rig.device.stream_builder().route(choice).build()?;
+            let place = Placement::<u8>::new(&shape, &strides, [skipped, 0]);
+            memory.copy_from_slice(&original);
+            let buffer = stream.upload(place.layout.over(&memory[skipped..]))?;
+            memory.fill(0);
+            stream.copy(&buffer, place.layout.over(&mut memory[skipped..]))?;
+            assert_same(&memory, &place.written(&vec![0; 4 * MIB], &place.read(&original)));
+        }
+    }
+    // SAFETY: no copy uses the range any more.
+    unsafe { sys::cuMemHostUnregister(start) }.result().unwrap();
+    Ok(())
+}
+
+fn pitches_are_the_drivers(rig: &Rig) -> Result<()> {
+    let _context = CudaContext::new(rig.device.info().ordinal.unwrap()).unwrap();
+    for width in [1, 50, 128, 129, 100_001] {
+        let (mut address, mut pitch) = (0, 0);
+        // SAFETY: the first call writes both values, and the second frees what it allocated.
+        unsafe {
+            sys::cuMemAllocPitch_v2(&mut address, &mut pitch, 4 * width, 3, 4).result().unwrap();
+            result::free_sync(address).unwrap();
+        }
+        assert_eq!(rig.device.pitched_zeros::<f32>([3, width])?.pitch_bytes(), pitch);
     }
     Ok(())
 }

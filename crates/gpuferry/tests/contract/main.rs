@@ -2,22 +2,28 @@
 //! shows as ignored where there is no GPU, unless `GPUFERRY_DEVICE` names one. Those about order
 //! also run as `checked::…`, on a CPU device that shuffles its work and checks for races.
 
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod callbacks;
 mod copies;
 mod faults;
 mod foreign;
 mod handover;
 mod kernels;
+mod layouts;
 mod memory;
 mod modules;
 mod ordering;
 mod pipelines;
+mod placement;
 mod priorities;
 mod programs;
 mod races;
 mod raw;
 mod registration;
 mod rig;
+mod shaped_order;
+mod shaped_pipelines;
 mod streams;
 
 use gpuferry::{Device, DeviceSelector};
@@ -48,12 +54,17 @@ fn main() {
         ("pipelines", pipelines::CASES),
         ("priorities", priorities::CASES),
         ("raw", raw::CASES),
+        ("shaped_order", shaped_order::CASES),
+        ("shaped_pipelines", shaped_pipelines::CASES),
         ("streams", streams::CASES),
     ];
     let others = [
+        #[cfg(feature = "ndarray")]
+        ("arrays", arrays::CASES),
         ("copies", copies::CASES),
         ("faults", faults::CASES),
         ("kernels", kernels::CASES),
+        ("layouts", layouts::CASES),
         ("memory", memory::CASES),
         ("programs", programs::CASES),
         ("registration", registration::CASES),

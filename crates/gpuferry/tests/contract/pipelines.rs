@@ -157,7 +157,7 @@ fn slow_kernels_and_other_streams_are_waited_for(rig: &Rig) -> Result<()> {
     let mut expected = original.clone();
     apply_affine(&mut expected, 3, 0);
     for values in [&mut original.clone()[..], &mut rig.device.pinned_from(&original)?] {
-        Pipeline::new(&rig.device).in_place(values).chunk_rows(256 * KIB).depth(2).run(
+        Pipeline::new(&rig.device).in_place(&mut *values).chunk_rows(256 * KIB).depth(2).run(
             |chunk| {
                 let stream = if chunk.index() % 2 == 0 { chunk.stream() } else { &rig.stream };
                 rig.delay(stream)?;
@@ -200,7 +200,8 @@ fn an_error_or_a_panic_leaves_nothing_running(rig: &Rig) -> Result<()> {
     let original = random::<u32>(8 * MIB, 5);
     for values in [&mut original.clone()[..], &mut rig.device.pinned_from(&original)?] {
         for panics in [false, true] {
-            let pipeline = Pipeline::new(&rig.device).in_place(values).chunk_rows(MIB / 2).depth(4);
+            let pipeline =
+                Pipeline::new(&rig.device).in_place(&mut *values).chunk_rows(MIB / 2).depth(4);
             let outcome = catch_unwind(AssertUnwindSafe(|| {
                 pipeline.run(|chunk| match chunk.index() {
                     5 => rig.delay(chunk.stream()),

@@ -105,7 +105,7 @@ fn a_pipeline_makes_way_too(rig: &Rig) -> Result<()> {
     apply_affine(&mut expected, 3, 0);
     for (host, rows) in [(&mut ordinary[..], 3 * MIB), (&mut pinned, MIB + 1)] {
         Pipeline::new(&rig.device)
-            .in_place(host)
+            .in_place(&mut *host)
             .chunk_rows(rows)
             .run(|chunk| rig.affine_chunk(chunk))?;
         assert_same(host, &expected);

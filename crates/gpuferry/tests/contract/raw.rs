@@ -42,7 +42,7 @@ fn a_chunk_gives_its_pointers_and_its_stream(rig: &Rig) -> Result<()> {
     let values = random::<u32>(3 * MIB + 1, 1);
     let expected: Vec<_> = values.chunks(MIB / 2).flat_map(tripled).collect();
     for host in [&mut values.clone()[..], &mut rig.device.pinned_from(&values)?] {
-        Pipeline::new(&rig.device).in_place(host).chunk_rows(MIB / 2).run(|chunk| {
+        Pipeline::new(&rig.device).in_place(&mut *host).chunk_rows(MIB / 2).run(|chunk| {
             let (library, x) =
                 (rig.borrow(chunk.stream())?, chunk.in_place::<u32>(0)?.device_ptr());
             // SAFETY: the pipeline orders what is queued on the chunk's stream.

@@ -62,6 +62,11 @@ impl Rig {
         })
     }
 
+    /// This case on a device of the same kind, with other settings.
+    pub fn reopen(&self, builder: DeviceBuilder) -> Result<Self> {
+        Self::new(builder, self.selector, self.case.clone())
+    }
+
     /// This case on a new CPU device that shuffles its work and checks for races.
     pub fn fresh_checked(&self, seed: u64) -> Result<Self> {
         Self::new(checked(seed), DeviceSelector::Cpu, self.case.clone())
@@ -280,6 +285,17 @@ pub fn assert_same<T: Pod>(actual: &[T], expected: &[T]) {
     if actual != expected {
         let first = actual.iter().zip(expected).position(|(a, b)| a != b).unwrap();
         panic!("byte {first} of {} is {}, not {}", actual.len(), actual[first], expected[first]);
+    }
+}
+
+/// Says which of many inputs a case was at, if it fails before this is dropped.
+pub struct Context(pub String);
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("at {}", self.0);
+        }
     }
 }
 

@@ -25,12 +25,14 @@ use self::thread::Mark;
 use super::pinned_ranges::PinnedRanges;
 use super::{
     Access, Argument, Backend, Callback, Code, Declare, Direction, EventHandle, Function, HostKind,
-    Invocation, ModuleHandle, NEEDS_GPU, Pattern, RawCopy, SharedBackend, StreamHandle,
-    StreamTraits, callback,
+    Invocation, ModuleHandle, NEEDS_GPU, Pattern, SharedBackend, StreamHandle, StreamTraits,
+    callback,
 };
 use crate::error::{Error, Result};
-use crate::host::limits;
+use crate::host::copy::Stores;
+use crate::host::{self, limits};
 use crate::info::{DeviceInfo, DeviceKind};
+use crate::layout::{Block, Side};
 
 pub(crate) fn describe() -> DeviceInfo {
     DeviceInfo {
@@ -38,6 +40,7 @@ pub(crate) fn describe() -> DeviceInfo {
         ordinal: None,
         name: "CPU device".into(),
         total_memory: limits::memory(),
+        pitch_alignment: 512,
         copy_engines: limits::cores().min(2),
         concurrent_kernels: limits::cores() > 1,
         priority_range: None,
@@ -113,6 +116,32 @@ impl Cpu {
         self.monitor.check()?;
         self.on_stream(stream, |streams, id| {
             drop(streams.push(id, streams.predecessors(id), Some((describe, Box::new(work)))))
+        })
+    }
+
+    /// # Safety
+    /// As for [`Backend::copy`].
+    unsafe fn push_copy(
+        &self,
+        direction: Direction,
+        block: Block,
+        stream: StreamHandle,
+    ) -> Result<()> {
+        let operation = match direction {
+            Direction::Upload => "an upload",
+            Direction::Download => "a download",
+            Direction::OnDevice => "a copy on the device",
+        };
+        let checks_races = self.streams.lock().checks_races();
+        self.push_work(stream, &|| operation.into(), move |declare| {
+            let sides = [(Side::Source, Access::Read), (Side::Destination, Access::Write)];
+            for (side, access) in sides.into_iter().filter(|_| checks_races) {
+                let runs = block.in_order_of(side).alone(side);
+                runs.for_each_inner(0, &mut |run| declare(run.span(side), access))?;
+            }
+            // SAFETY: the caller keeps both sides valid and undisturbed until this has run.
+            unsafe { host::copy::block(&block, Stores::Plain) };
+            Ok(())
         })
     }
 
@@ -310,25 +339,24 @@ impl Backend for Cpu {
         self.pinned.kind(address, bytes)
     }
 
-    unsafe fn copy(&self, copy: RawCopy, stream: StreamHandle) -> Result<()> {
-        let operation = match copy.direction {
-            Direction::Upload => "an upload",
-            Direction::Download => "a download",
-            Direction::OnDevice => "a copy on the device",
-        };
-        self.push_work(stream, &|| operation.into(), move |declare| {
-            declare(span(copy.source, copy.bytes), Access::Read)?;
-            declare(span(copy.destination, copy.bytes), Access::Write)?;
-            // SAFETY: the caller keeps both ranges valid and undisturbed until this has run.
-            unsafe {
-                std::ptr::copy_nonoverlapping(
-                    copy.source as *const u8,
-                    copy.destination as *mut u8,
-                    copy.bytes,
-                )
-            };
-            Ok(())
-        })
+    unsafe fn copy(&self, direction: Direction, block: &Block, stream: StreamHandle) -> Result<()> {
+        debug_assert_eq!(block.calls(), 1, "a GPU's driver would refuse {block:?}");
+        // SAFETY: the caller's promise.
+        unsafe { self.push_copy(direction, *block, stream) }
+    }
+
+    unsafe fn repack(
+        &self,
+        direction: Direction,
+        block: &Block,
+        stream: StreamHandle,
+    ) -> Result<bool> {
+        let host = direction.host_side().map(|side| block.span(side));
+        if host.is_some_and(|span| self.pinned.kind(span.start, span.len()) != HostKind::Pinned) {
+            return Ok(false);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.push_copy(direction, *block, stream) }.map(|()| true)
     }
 
     unsafe fn fill(

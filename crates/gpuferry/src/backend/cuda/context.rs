@@ -104,6 +104,7 @@ impl Context {
             ordinal: Some(self.ordinal),
             name: text_of(&name),
             total_memory,
+            pitch_alignment: self.attribute(table::DEVICE_TEXTURE_ALIGNMENT)?.max(1) as usize,
             copy_engines: self.attribute(table::DEVICE_ASYNC_ENGINE_COUNT)? as usize,
             concurrent_kernels: self.attribute(table::DEVICE_CONCURRENT_KERNELS)? != 0,
             priority_range: (most_urgent != least_urgent).then_some(most_urgent..=least_urgent),

@@ -3,9 +3,11 @@
 mod allocator;
 mod code;
 mod context;
+mod copies;
 mod driver;
 pub(crate) mod nvrtc;
 mod pointers;
+mod repack;
 mod streams;
 mod table;
 
@@ -15,7 +17,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use self::allocator::Allocator;
 use self::context::Context;
@@ -24,10 +26,11 @@ use self::driver::call;
 use super::pinned_ranges::PinnedRanges;
 use super::{
     Access, Backend, Callback, Code, Direction, EventHandle, Function, HostKind, Invocation,
-    ModuleHandle, Pattern, RawCopy, SharedBackend, StreamHandle, StreamTraits,
+    ModuleHandle, Pattern, SharedBackend, StreamHandle, StreamTraits,
 };
 use crate::error::{Error, Result};
 use crate::info::DeviceInfo;
+use crate::layout::Block;
 
 /// The backend of a GPU. There is one for each, and it lives as long as the process, since the
 /// driver may not be called once the process is exiting.
@@ -41,8 +44,18 @@ pub(crate) fn open(ordinal: usize) -> Result<SharedBackend> {
     let info = context.describe()?;
     let allocator =
         context.enter().and_then(|_current| Allocator::new(&context, info.total_memory))?;
-    let (pinned, urgent_streams) = Default::default();
-    let backend = Arc::new(Cuda { context, info, allocator, pinned, urgent_streams });
+    // Loading may wait for the whole GPU, which no copy may do.
+    let repack_kernel = context.enter().and_then(|_current| repack::load(&context));
+    let (pinned, unpinning, urgent_streams) = Default::default();
+    let backend = Arc::new(Cuda {
+        context,
+        info,
+        allocator,
+        repack_kernel,
+        pinned,
+        unpinning,
+        urgent_streams,
+    });
     Ok(open.entry(ordinal).or_insert(backend).clone())
 }
 
@@ -55,7 +68,12 @@ struct Cuda {
     context: Context,
     info: DeviceInfo,
     allocator: Allocator,
+    /// A driver that can't compile PTX still serves every other route.
+    repack_kernel: Result<table::Handle>,
     pinned: PinnedRanges,
+    /// Keeps host memory mapped between a look at it and the launch of a kernel that uses it.
+    /// From then on, unregistering waits for the kernel.
+    unpinning: RwLock<()>,
     urgent_streams: AtomicUsize,
 }
 
@@ -241,6 +259,7 @@ impl Backend for Cuda {
 
     fn unregister(&self, address: usize) {
         self.pinned.remove(address);
+        let _unpinning = self.unpinning.write();
         // SAFETY: the address is only looked up, and the memory stays mapped.
         let _ = unsafe { in_context!(self, cuMemHostUnregister(address)) };
     }
@@ -257,23 +276,28 @@ impl Backend for Cuda {
         pointers::host_kind(self.context.driver, address, bytes)
     }
 
-    unsafe fn copy(&self, copy: RawCopy, stream: StreamHandle) -> Result<()> {
-        let RawCopy { direction, source, destination, bytes } = copy;
-        let (driver, _current) = (self.context.driver, self.context.enter_to_queue()?);
+    unsafe fn copy(&self, direction: Direction, block: &Block, stream: StreamHandle) -> Result<()> {
+        let _current = self.context.enter_to_queue()?;
         // SAFETY: the caller's promise.
-        unsafe {
-            match direction {
-                Direction::Upload => {
-                    call!(driver, cuMemcpyHtoDAsync_v2(destination, source, bytes, stream.0))
-                }
-                Direction::Download => {
-                    call!(driver, cuMemcpyDtoHAsync_v2(destination, source, bytes, stream.0))
-                }
-                Direction::OnDevice => {
-                    call!(driver, cuMemcpyDtoDAsync_v2(destination, source, bytes, stream.0))
-                }
-            }
+        unsafe { copies::queue(self.context.driver, direction, block, stream.0) }
+    }
+
+    unsafe fn repack(
+        &self,
+        direction: Direction,
+        block: &Block,
+        stream: StreamHandle,
+    ) -> Result<bool> {
+        let (driver, _current) = (self.context.driver, self.context.enter()?);
+        let (kernel, mut mapped) = (self.repack_kernel.clone()?, *block);
+        let _stays_mapped = direction.host_side().map(|_| self.unpinning.read());
+        if let Some(host) = direction.host_side() {
+            let span = block.span(host);
+            let Some(start) = pointers::mapping_of(driver, span.clone()) else { return Ok(false) };
+            mapped.addresses[host as usize] = start + (block.address(host) - span.start);
         }
+        // SAFETY: the caller's promise, and host memory is mapped.
+        unsafe { repack::launch(driver, kernel, direction, &mapped, stream.0) }.map(|()| true)
     }
 
     unsafe fn fill(

@@ -27,6 +27,7 @@ pub(super) const CAPTURE_IMPLICIT: Status = 906;
 pub(super) const STICKY: &[Status] =
     &[4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 
+pub(super) const DEVICE_TEXTURE_ALIGNMENT: c_int = 14;
 pub(super) const DEVICE_CONCURRENT_KERNELS: c_int = 31;
 pub(super) const DEVICE_ASYNC_ENGINE_COUNT: c_int = 40;
 pub(super) const DEVICE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
@@ -40,6 +41,7 @@ pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
 pub(super) const HOST_REGISTER_PORTABLE: c_uint = 1;
 pub(super) const HOST_REGISTER_READ_ONLY: c_uint = 8;
 pub(super) const POINTER_MEMORY_TYPE: c_int = 2;
+pub(super) const POINTER_DEVICE_POINTER: c_int = 3;
 pub(super) const POINTER_BUFFER_ID: c_int = 7;
 pub(super) const POINTER_DEVICE_ORDINAL: c_int = 9;
 pub(super) const MEMORY_TYPE_HOST: c_uint = 1;
@@ -75,6 +77,45 @@ impl PoolProperties {
             reserved: [0; 64],
         }
     }
+}
+
+/// `CUDA_MEMCPY2D`: the source, the destination, the width in bytes and the height.
+#[repr(C)]
+pub(super) struct Copy2D {
+    pub(super) sides: [Side2D; 2],
+    pub(super) extents: [usize; 2],
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Side2D {
+    pub(super) origin: [usize; 2],
+    pub(super) memory_type: c_uint,
+    pub(super) host: Handle,
+    pub(super) device: Handle,
+    pub(super) array: Handle,
+    pub(super) pitch: usize,
+}
+
+/// `CUDA_MEMCPY3D`, likewise, with the depth.
+#[repr(C)]
+pub(super) struct Copy3D {
+    pub(super) sides: [Side3D; 2],
+    pub(super) extents: [usize; 3],
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Side3D {
+    pub(super) origin: [usize; 3],
+    pub(super) level_of_detail: usize,
+    pub(super) memory_type: c_uint,
+    pub(super) host: Handle,
+    pub(super) device: Handle,
+    pub(super) array: Handle,
+    pub(super) reserved: usize,
+    pub(super) pitch: usize,
+    pub(super) height: usize,
 }
 
 /// Declares a struct of C functions that return a status, and a loader for it.
@@ -158,6 +199,8 @@ entry_points!(Driver {
     cuMemcpyHtoDAsync_v2(Handle, Handle, usize, Handle);
     cuMemcpyDtoHAsync_v2(Handle, Handle, usize, Handle);
     cuMemcpyDtoDAsync_v2(Handle, Handle, usize, Handle);
+    cuMemcpy2DAsync_v2(*const Copy2D, Handle);
+    cuMemcpy3DAsync_v2(*const Copy3D, Handle);
     cuMemsetD8Async(Handle, u8, usize, Handle);
     cuMemsetD32Async(Handle, c_uint, usize, Handle);
     cuModuleLoadDataEx(*mut Handle, *const c_void, c_uint, *mut c_int, *mut *mut c_void);

@@ -1,7 +1,15 @@
 //! Host copies, by the fastest loop that the processor has.
 
+mod blocks;
+mod lines;
+mod rows;
+#[cfg(target_arch = "x86_64")]
+mod shuffle;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+
+pub(crate) use self::blocks::block;
+pub(crate) use self::lines::LINE;
 
 /// How a copy treats its destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +26,7 @@ pub(crate) enum Stores {
 ///
 /// # Safety
 /// As for [`std::ptr::copy_nonoverlapping`].
-pub(crate) unsafe fn copy(source: *const u8, destination: *mut u8, len: usize, stores: Stores) {
+unsafe fn copy(source: *const u8, destination: *mut u8, len: usize, stores: Stores) {
     #[cfg(target_arch = "x86_64")]
     if let Some(vector_loop) = x86::loops(stores).next() {
         // SAFETY: the caller's promise.

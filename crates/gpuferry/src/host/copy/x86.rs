@@ -2,14 +2,13 @@
 //! flight, and the hardware prefetcher stops at each page. So the loops prefetch the next block of
 //! pages, and streaming ones work on four pages side by side.
 
-use std::arch::asm;
 use std::arch::x86_64::*;
 use std::ptr::copy_nonoverlapping;
 
 use super::Stores;
+use super::lines::{self, LINE};
 use crate::host::pages::PAGE;
 
-const LINE: usize = 64;
 const PAGES: usize = 4;
 const BLOCK: usize = PAGES * PAGE;
 /// How far ahead a cached copy asks for ownership of its destination.
@@ -64,20 +63,16 @@ fn for_each_line<const STREAMING: bool>(
         for column in (0..PAGE).step_by(LINE) {
             for page in 0..pages {
                 let at = block + page * PAGE + column;
-                // SAFETY: a prefetch never faults and changes no memory, whatever the address.
-                unsafe {
-                    _mm_prefetch::<_MM_HINT_T1>(source.wrapping_add(at + pages * PAGE).cast());
-                    if !STREAMING && at + OWN_AHEAD < len {
-                        asm!("prefetchw [{}]", in(reg) destination.wrapping_add(at + OWN_AHEAD), options(readonly, nostack, preserves_flags));
-                    }
+                lines::prefetch(source.wrapping_add(at + pages * PAGE));
+                if !STREAMING && at + OWN_AHEAD < len {
+                    lines::prefetch_to_write(destination.wrapping_add(at + OWN_AHEAD));
                 }
                 copy_line(at);
             }
         }
     }
     if STREAMING {
-        // SAFETY: every x86-64 processor has it. It orders the streaming stores before later ones.
-        unsafe { _mm_sfence() };
+        lines::end_streaming();
     }
 }
 

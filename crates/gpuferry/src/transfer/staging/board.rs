@@ -1,16 +1,17 @@
 //! Host copies that wait for hands, and the seats of the workers that watch for them.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 
 use super::slicing::Slicing;
-use crate::backend::RawCopy;
 use crate::host;
 use crate::host::backoff::BusyMutex;
 use crate::host::copy::Stores;
 use crate::order::Urgency;
+use crate::transfer::RawCopy;
 
 /// A copy between a slot and the user's memory, which threads take in pieces.
 pub(super) struct Batch {
@@ -26,13 +27,16 @@ impl Batch {
     /// Returns false if no piece is left.
     pub(super) fn copy_piece(&self) -> bool {
         let offset = self.claimed.fetch_add(self.slicing.piece_bytes, Ordering::Relaxed);
-        let bytes = self.slicing.piece_bytes.min(self.copy.bytes.saturating_sub(offset));
+        let bytes = self.slicing.piece_bytes.min(self.copy.bytes().saturating_sub(offset));
         if bytes > 0 {
-            let (source, destination) = (self.copy.source + offset, self.copy.destination + offset);
-            // SAFETY: the piece is ours alone, and the batch can't end before we subtract it.
-            unsafe {
-                host::copy::copy(source as *const u8, destination as *mut u8, bytes, self.stores)
-            };
+            let Ok(()) = self.copy.for_each_block_of_share::<Infallible>(
+                offset..offset + bytes,
+                &mut |block| {
+                    // SAFETY: the piece is ours alone, and the batch can't end before we subtract it.
+                    unsafe { host::copy::block(block, self.stores) };
+                    Ok(())
+                },
+            );
             self.uncopied.fetch_sub(bytes, Ordering::Release);
         }
         bytes > 0
@@ -43,7 +47,7 @@ impl Batch {
     }
 
     fn is_claimed(&self) -> bool {
-        self.claimed.load(Ordering::Relaxed) >= self.copy.bytes
+        self.claimed.load(Ordering::Relaxed) >= self.copy.bytes()
     }
 }
 
@@ -87,11 +91,11 @@ impl Board {
         stores: Stores,
     ) -> Arc<Batch> {
         let batch = Arc::new(Batch {
+            uncopied: AtomicUsize::new(copy.bytes()),
             copy,
             slicing,
             stores,
             claimed: AtomicUsize::new(0),
-            uncopied: AtomicUsize::new(copy.bytes),
         });
         let mut batches = self.batches.lock();
         let place = match slicing.urgency {

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::Thread;
 
 use super::slicing::Slicing;
-use crate::backend::RawCopy;
 use crate::backend::origin::Origin;
 use crate::error::Result;
+use crate::transfer::RawCopy;
 
 pub(super) struct Job {
     pub(super) copy: RawCopy,

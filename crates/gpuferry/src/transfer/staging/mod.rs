@@ -31,10 +31,11 @@ use self::slots::{Slots, Usage};
 use self::workers::Workers;
 #[cfg(doc)]
 use self::{board::Board, ring::Ring};
-use crate::backend::{RawCopy, SharedBackend};
+use crate::backend::SharedBackend;
 use crate::error::Result;
 use crate::host::backoff::Backoff;
 use crate::order::Urgency;
+use crate::transfer::RawCopy;
 
 pub(crate) struct Stager {
     engine: Arc<Engine>,
@@ -86,7 +87,7 @@ impl Stager {
     /// Both ranges are valid, and nothing conflicts with the copy until the ticket says that it has
     /// ended or is dropped. The ticket is not leaked.
     pub(crate) unsafe fn post(&self, copy: RawCopy, pace: Pace, urgency: Urgency) -> Ticket<'_> {
-        let slicing = Slicing::new(copy, pace, urgency, self.workers(), self.slot_bytes);
+        let slicing = Slicing::new(&copy, pace, urgency, self.workers(), self.slot_bytes);
         // SAFETY: the caller's promise, and the ticket's drop waits for the job's end.
         let job = Arc::new(unsafe { Job::new(copy, slicing) });
         let ticket = Ticket { job: job.clone(), stager: self };

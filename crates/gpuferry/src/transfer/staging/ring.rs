@@ -10,7 +10,7 @@ use super::job::Job;
 use super::slicing::Pace;
 use super::slots::{DOWNLOAD_SLOTS, Slot, Slots, UPLOAD_SLOTS};
 use super::tuner::Tuner;
-use crate::backend::{Direction, RawCopy, SharedBackend};
+use crate::backend::{Direction, SharedBackend};
 use crate::error::{Error, Result};
 use crate::host::copy::Stores;
 use crate::order::{Fence, Queue, Urgency};
@@ -214,32 +214,36 @@ fn tuner_of(job: &Job) -> usize {
 
 impl Progress {
     fn wants_slot(&self) -> bool {
-        self.begun < self.job.copy.bytes && self.error.is_none() && !self.job.is_cancelled()
+        self.begun < self.job.copy.bytes() && self.error.is_none() && !self.job.is_cancelled()
     }
 }
 
 impl Passage {
     /// Starts the stage after the one that has just ended.
     fn step(&mut self, queue: &Queue, board: &Board) {
-        let RawCopy { direction, source, destination, .. } = self.job.copy;
-        let (offset, bytes, slot) = (self.range.start, self.range.len(), self.slot.address());
-        let (source, destination, by_host) = match (&self.stage, direction == Direction::Upload) {
-            (Stage::Waiting, upload) => (source + offset, slot, upload),
-            (Stage::Host(_), true) => (slot, destination + offset, false),
-            (Stage::Device(_), false) => (slot, destination + offset, true),
+        let Job { copy, slicing, .. } = &*self.job;
+        let (range, slot) = (self.range.clone(), self.slot.address());
+        let by_host = match (&self.stage, copy.direction == Direction::Upload) {
+            (Stage::Waiting, upload) => upload,
+            (Stage::Host(_), true) => false,
+            (Stage::Device(_), false) => true,
             _ => return self.stage = Stage::Ended(Ok(())),
         };
-        let copy = RawCopy { direction, source, destination, bytes };
         let _serving = self.job.origin.serve();
         // SAFETY: this passage keeps the job's memory valid and owns the slot, which is large enough,
         // and it is retired only after the batch or the fence has ended.
         self.stage = unsafe {
             if by_host {
-                Stage::Host(board.post(copy, self.job.slicing, self.stores))
+                Stage::Host(board.post(copy.host_leg(range, slot), *slicing, self.stores))
             } else {
                 queue
                     .submit(&[], |_, _| {
-                        enqueue(queue, copy, Route::Staged, self.job.slicing.urgency)
+                        enqueue(
+                            queue,
+                            &copy.device_leg(range, slot),
+                            Route::Staged,
+                            slicing.urgency,
+                        )
                     })
                     .map_or_else(|error| Stage::Ended(Err(error)), Stage::Device)
             }

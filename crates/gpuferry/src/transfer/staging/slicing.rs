@@ -1,10 +1,11 @@
 //! How a staged copy is cut up, how many threads it deserves, and how they store.
 #![forbid(unsafe_code)]
 
-use crate::backend::{Direction, RawCopy};
-use crate::host::copy::Stores;
+use crate::backend::Direction;
+use crate::host::copy::{LINE, Stores};
 use crate::host::pages::HUGE_PAGE;
 use crate::order::Urgency;
+use crate::transfer::RawCopy;
 
 /// Nothing overlaps a lone copy's first and last slice, so it wants at least this many.
 const FEWEST_SLICES: usize = 8;
@@ -12,6 +13,7 @@ const SHORTEST_SLICE: usize = 512 << 10;
 /// Each slice of an urgent copy may have to wait for a gap in the bulk.
 const SHORTEST_URGENT_SLICE: usize = 2 << 20;
 const PIECE: usize = 128 << 10;
+const MOST_EFFORT: usize = 8;
 /// About what a thread copies in the time that it takes to wake.
 const LEAST_PER_THREAD: usize = 256 << 10;
 /// A smaller download fits the cache, where the caller is likely to want it.
@@ -58,18 +60,19 @@ pub(super) struct Slicing {
 impl Slicing {
     /// `slot_bytes` is a power of two.
     pub(super) fn new(
-        copy: RawCopy,
+        copy: &RawCopy,
         pace: Pace,
         urgency: Urgency,
         workers: usize,
         slot_bytes: usize,
     ) -> Self {
+        let (bytes, effort, host_address) = (copy.bytes(), effort(copy), copy.flat_host_address());
         // Threads that touch one fresh huge page would each clear it, so each takes whole ones.
-        let by_huge_pages = pace == Pace::FreshPages && copy.bytes >= 4 * HUGE_PAGE;
-        let piece_bytes = if by_huge_pages { HUGE_PAGE } else { PIECE };
+        let by_huge_pages = pace == Pace::FreshPages && bytes >= 4 * HUGE_PAGE;
+        let piece_bytes = if by_huge_pages { HUGE_PAGE } else { PIECE / effort };
         let slice_bytes = match pace {
             Pace::Pipelined => slot_bytes,
-            _ => (copy.bytes / FEWEST_SLICES)
+            _ => (bytes / FEWEST_SLICES)
                 .next_power_of_two()
                 .max(if urgency == Urgency::Urgent {
                     SHORTEST_URGENT_SLICE
@@ -79,26 +82,35 @@ impl Slicing {
                 .max(piece_bytes)
                 .min(slot_bytes),
         };
+        // Each part of a row would take a call of its own.
+        let on_device = copy.block().alone(copy.host_side().other());
+        let granule = if by_huge_pages { 1 } else { on_device.granule(slice_bytes) };
+        let slice_bytes = slice_bytes / granule * granule;
+        let work = bytes.saturating_mul(effort);
         let crew = match pace {
             Pace::Pipelined => workers,
-            _ if copy.bytes < LEAST_SHARED => 1,
-            _ => (copy.bytes / piece_bytes.max(LEAST_PER_THREAD)).min(workers),
+            _ if work < LEAST_SHARED => 1,
+            _ => (work / piece_bytes.max(LEAST_PER_THREAD)).min(workers),
         };
         let (stores, streamed_from) = match (copy.direction, pace) {
             // Clearing a page has just brought it into the cache.
-            (Direction::Download, Pace::FreshPages) => (Some(Stores::Plain), copy.bytes),
-            (Direction::Download, Pace::Alone) if copy.bytes < LEAST_STREAMED => {
-                (Some(Stores::Plain), copy.bytes)
+            (Direction::Download, Pace::FreshPages) => (Some(Stores::Plain), bytes),
+            (Direction::Download, Pace::Alone) if bytes < LEAST_STREAMED => {
+                (Some(Stores::Plain), bytes)
             }
-            (Direction::Upload, Pace::Pipelined) if crew >= FEWEST_FOR_CACHED => (None, copy.bytes),
+            // Packing has rates of its own, which would mislead the tuner.
+            (Direction::Upload, _) if host_address.is_none() => (None, 0),
+            (Direction::Upload, Pace::Pipelined) if crew >= FEWEST_FOR_CACHED => (None, bytes),
             (Direction::Upload, _)
-                if crew >= FEWEST_FOR_CACHED && copy.bytes > LONGEST_STREAMED_UPLOAD =>
+                if crew >= FEWEST_FOR_CACHED && bytes > LONGEST_STREAMED_UPLOAD =>
             {
-                (None, copy.bytes - STREAMED_TAIL)
+                (None, bytes - STREAMED_TAIL)
             }
             _ => (None, 0),
         };
-        let phase = if by_huge_pages { copy.destination % HUGE_PAGE.min(slice_bytes) } else { 0 };
+        let phase = host_address
+            .filter(|_| by_huge_pages)
+            .map_or(0, |address| address % HUGE_PAGE.min(slice_bytes));
         Self {
             urgency,
             pace,
@@ -106,7 +118,7 @@ impl Slicing {
             piece_bytes,
             slice_bytes,
             phase,
-            total: copy.bytes,
+            total: bytes,
             stores,
             streamed_from,
         }
@@ -121,4 +133,12 @@ impl Slicing {
     pub(super) fn end_of_slice(&self, offset: usize) -> usize {
         (offset + self.slice_bytes - (offset + self.phase) % self.slice_bytes).min(self.total)
     }
+}
+
+/// How many times longer than a flat one a host copy takes for each byte: it pays for whole cache
+/// lines. A power of two.
+fn effort(copy: &RawCopy) -> usize {
+    let (block, host) = (copy.block(), copy.host_side());
+    let touched = block.axes.first().map_or(0, |rows| rows.distance(host).min(block.run + LINE));
+    touched.div_ceil(block.run).next_power_of_two().min(MOST_EFFORT)
 }

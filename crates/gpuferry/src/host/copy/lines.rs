@@ -1,0 +1,56 @@
+//! What the processor can be told about single cache lines. Elsewhere than on x86-64, nothing.
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::{asm, x86_64::*};
+
+pub(crate) const LINE: usize = 64;
+
+#[inline(always)]
+pub(super) fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults and changes no memory, whatever the address.
+    unsafe {
+        _mm_prefetch::<_MM_HINT_T1>(_address.cast());
+    }
+}
+
+/// Asks for ownership of a line that is about to be written.
+#[inline(always)]
+pub(super) fn prefetch_to_write(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as in `prefetch`.
+    unsafe {
+        asm!("prefetchw [{}]", in(reg) _address, options(readonly, nostack, preserves_flags));
+    }
+}
+
+/// Copies a line around the cache.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`]. `destination` is aligned to a line, and nothing touches
+/// it again before [`end_streaming`].
+#[inline(always)]
+pub(super) unsafe fn stream(source: *const u8, destination: *mut u8) {
+    #[cfg(target_arch = "x86_64")]
+    for at in (0..LINE).step_by(16) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            _mm_stream_si128(destination.add(at).cast(), _mm_loadu_si128(source.add(at).cast()))
+        };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: the caller's promise.
+    unsafe {
+        std::ptr::copy_nonoverlapping(source, destination, LINE)
+    };
+}
+
+/// Orders this thread's streaming stores before its later ones.
+#[inline(always)]
+pub(super) fn end_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has it.
+    unsafe {
+        _mm_sfence();
+    }
+}

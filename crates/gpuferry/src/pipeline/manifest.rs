@@ -1,0 +1,78 @@
+//! What one chunk consists of, and where the chunks of a run come from.
+#![forbid(unsafe_code)]
+
+use std::ops::Range;
+
+use super::operand::{Operand, Role};
+use crate::backend::Direction;
+use crate::error::Result;
+use crate::order::Region;
+use crate::transfer::{RawCopy, Route};
+
+/// The chunks of a run. Each has a berth in device memory from its loading to its delivery.
+pub(super) trait Cargo {
+    /// `None` after the last. Fewer than the run's depth are undelivered.
+    fn load(&mut self, chunk: usize) -> Result<Option<Manifest>>;
+    fn berth(&self, chunk: usize) -> Region<'_>;
+    /// Its results have arrived, and nothing uses its memory any more.
+    fn deliver(&mut self, _chunk: usize) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub(super) struct Manifest {
+    pub(super) rows: Range<usize>,
+    /// The further rows that inputs have, before and after.
+    pub(super) halo: [usize; 2],
+    /// The front of the berth, which holds the outputs.
+    pub(super) output_bytes: usize,
+    /// In the order of the operands.
+    pub(super) parts: Vec<Part>,
+}
+
+impl Manifest {
+    /// The parts that have bytes to move in a direction, each with its copy.
+    pub(super) fn copies(&self, direction: Direction) -> impl Iterator<Item = (&Part, RawCopy)> {
+        self.parts.iter().filter_map(move |part| {
+            let Operand { role, upload, .. } = &part.operand;
+            match direction {
+                _ if upload.bytes() == 0 => None,
+                Direction::Upload => role.is_uploaded().then(|| (part, upload.clone())),
+                _ => role.is_downloaded().then(|| (part, upload.reversed())),
+            }
+        })
+    }
+}
+
+/// A chunk of one operand.
+pub(super) struct Part {
+    pub(super) operand: Operand,
+    /// Where it lies in the berth.
+    offset: usize,
+}
+
+impl Part {
+    /// A range of an operand's elements, at `offset` in `berth`.
+    pub(super) fn new(
+        whole: &Operand,
+        elements: Range<usize>,
+        berth: Region<'_>,
+        offset: usize,
+    ) -> Self {
+        let bytes = elements.start * whole.element.bytes..elements.end * whole.element.bytes;
+        let upload = whole.upload.host_leg(bytes.clone(), berth.part(offset, bytes.len()).address);
+        Self { operand: Operand { upload, len: elements.len(), ..*whole }, offset }
+    }
+
+    pub(super) fn role(&self) -> Role {
+        self.operand.role
+    }
+
+    pub(super) fn region<'a>(&self, berth: Region<'a>) -> Region<'a> {
+        berth.part(self.offset, self.operand.upload.bytes())
+    }
+
+    pub(super) fn is_staged(&self) -> bool {
+        self.operand.route == Route::Staged
+    }
+}

@@ -1,0 +1,131 @@
+//! Repacks ordinary memory on the device. The bytes cross the link in the host's own order, a band
+//! at a time, and a kernel moves each band between a scratch buffer and its place.
+//!
+//! The kernels go ahead of the user's, but may still wait for room on the GPU. So they stay off
+//! staging's streams, where that would hold up every other copy.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::staging::{Pace, Ticket};
+use super::{RawCopy, Route, Transfer, enqueue};
+use crate::backend::{Access, Direction};
+use crate::error::Result;
+use crate::memory::DeviceBuffer;
+use crate::order::{Fence, Region};
+
+/// With less, a download keeps too few slots busy.
+const BAND_BYTES: usize = 16 << 20;
+/// One band each for the workers, the link and the kernel.
+const BERTHS: usize = 3;
+
+pub(super) struct Bands<'a> {
+    transfer: &'a Transfer<'a>,
+    copy: RawCopy,
+    scratch: DeviceBuffer<u8>,
+}
+
+impl<'a> Bands<'a> {
+    pub(super) fn new(transfer: &'a Transfer<'a>) -> Result<Self> {
+        let copy = transfer.copy.in_host_order();
+        let scratch =
+            DeviceBuffer::unwritten(transfer.means.memory, copy.bytes().min(BERTHS * BAND_BYTES))?;
+        Ok(Self { transfer, copy, scratch })
+    }
+
+    /// Returns whether pinning was refused. The copy has ended on return, with an error too.
+    ///
+    /// # Safety
+    /// Both sides are valid, and nothing conflicts with the copy during the call.
+    pub(super) unsafe fn run(&self) -> Result<bool> {
+        let mut tickets = VecDeque::new();
+        // SAFETY: the caller's promise, and the tickets and the kernels end before this does.
+        let moved = unsafe {
+            match self.copy.direction {
+                Direction::Upload => self.upload(&mut tickets),
+                _ => self.download(&mut tickets),
+            }
+        };
+        drop(tickets);
+        let drained = self.transfer.means.express.drain();
+        moved.and_then(|pinning_refused| drained.map(|()| pinning_refused))
+    }
+
+    /// # Safety
+    /// As for `run`, until the tickets and the kernels have ended.
+    unsafe fn upload(&self, tickets: &mut VecDeque<Ticket<'a>>) -> Result<bool> {
+        let mut pinning_refused = false;
+        // SAFETY: the caller's promise. A band's kernel follows its ticket's end, and the berth's
+        // next ticket follows that kernel's end.
+        unsafe {
+            tickets.extend((0..self.count().min(BERTHS)).map(|band| self.post(band)));
+            for band in 0..self.count() {
+                pinning_refused |= wait_for_oldest(tickets)?;
+                let repacked = self.repack(band)?;
+                if band + BERTHS < self.count() {
+                    repacked.wait()?;
+                    tickets.push_back(self.post(band + BERTHS));
+                }
+            }
+        }
+        Ok(pinning_refused)
+    }
+
+    /// # Safety
+    /// As for `upload`.
+    unsafe fn download(&self, tickets: &mut VecDeque<Ticket<'a>>) -> Result<bool> {
+        let mut pinning_refused = false;
+        for band in 0..self.count() + BERTHS {
+            if band >= BERTHS {
+                pinning_refused |= wait_for_oldest(tickets)?;
+            }
+            if band < self.count() {
+                // SAFETY: the caller's promise. The berth's last ticket has ended, and the next one
+                // follows the kernel's end.
+                unsafe {
+                    self.repack(band)?.wait()?;
+                    tickets.push_back(self.post(band));
+                }
+            }
+        }
+        Ok(pinning_refused)
+    }
+
+    fn count(&self) -> usize {
+        self.copy.bytes().div_ceil(BAND_BYTES)
+    }
+
+    /// A band's bytes in the copy, and its berth in the scratch buffer.
+    fn place(&self, band: usize) -> (Range<usize>, Region<'_>) {
+        let range = band * BAND_BYTES..self.copy.bytes().min((band + 1) * BAND_BYTES);
+        let berth = self.scratch.elements().region.part(band % BERTHS * BAND_BYTES, range.len());
+        (range, berth)
+    }
+
+    /// # Safety
+    /// As for `upload`, and the band's berth is idle.
+    unsafe fn post(&self, band: usize) -> Ticket<'a> {
+        let (Transfer { means, pace, urgency, .. }, (range, berth)) =
+            (self.transfer, self.place(band));
+        let pace = if *pace == Pace::Alone && self.count() > 1 { Pace::Pipelined } else { *pace };
+        // SAFETY: the caller's promise.
+        unsafe { means.stager.post(self.copy.host_leg(range, berth.address), pace, *urgency) }
+    }
+
+    /// # Safety
+    /// As for `post`.
+    unsafe fn repack(&self, band: usize) -> Result<Fence> {
+        let (range, berth) = self.place(band);
+        let mut leg = self.copy.device_leg(range, berth.address);
+        leg.direction = Direction::OnDevice;
+        let queue = self.transfer.means.express;
+        // SAFETY: the caller's promise.
+        queue.submit(&[berth.used(Access::Write)], |_, _| unsafe {
+            enqueue(queue, &leg, Route::Repacked, self.transfer.urgency)
+        })
+    }
+}
+
+fn wait_for_oldest(tickets: &mut VecDeque<Ticket<'_>>) -> Result<bool> {
+    tickets.pop_front().map_or(Ok(false), |ticket| ticket.wait())
+}
