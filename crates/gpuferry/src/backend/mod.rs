@@ -203,7 +203,7 @@ pub(crate) trait Backend: Send + Sync {
         self.own_host_kind(address, bytes)
     }
 
-    /// Copies a block that is not empty and takes one [call](Block::calls).
+    /// Copies a block that is not empty and is [pitched](Block::is_pitched).
     ///
     /// # Safety
     /// Both sides are valid, no byte of the destination is in the block twice, and nothing conflicts

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::bytes::{ByteLayout, PerAxis};
+use crate::error::Error;
 
 /// The most that the driver's pitched copies take.
 const LONGEST_PITCH: usize = i32::MAX as usize;
@@ -40,29 +41,62 @@ pub(crate) struct Block {
 }
 
 impl Block {
+    #[inline]
     pub(crate) fn flat(source: usize, destination: usize, bytes: usize) -> Self {
         Self { addresses: [source, destination], run: bytes, axes: PerAxis::new() }
     }
 
-    /// The elements of `layout` on one side, in row-major order, and packed on the other. Both
-    /// addresses are of the first element.
-    pub(crate) fn of(layout: &ByteLayout, side: Side, addresses: [usize; 2]) -> Self {
-        if layout.len() * layout.element_bytes == 0 {
-            return Self::flat(addresses[0], addresses[1], 0);
+    /// Pairs the elements of two sides in row-major order, and merges. A side without a layout is
+    /// packed. Axes of one element don't count, so an image matches one layer of a volume.
+    #[inline]
+    pub(crate) fn join(&mut self, layouts: [Option<&ByteLayout>; 2]) -> Result<(), Error> {
+        let Some(any) = layouts[0].or(layouts[1]) else { return Ok(()) };
+        let mut others = layouts[0].and(layouts[1]).map(ByteLayout::long_axes);
+        let mut packed = any.element_bytes;
+        self.run = packed;
+        for (extent, stride) in any.long_axes() {
+            let other = match &mut others {
+                Some(others) => {
+                    others
+                        .next()
+                        .filter(|other| other.0 == extent)
+                        .ok_or_else(|| mismatch(layouts))?
+                        .1
+                }
+                None => packed as isize,
+            };
+            self.add(Axis {
+                extent,
+                strides: if layouts[0].is_some() { [stride, other] } else { [other, stride] },
+            });
+            packed *= extent;
         }
-        let axes = long_axes(layout).map(|(extent, stride)| Axis { extent, strides: [stride; 2] });
-        let block = Self { addresses, run: layout.element_bytes, axes: axes.collect() };
-        block.packed(side.other(), addresses[side.other() as usize])
+        if others.is_some_and(|mut others| others.next().is_some()) {
+            return Err(mismatch(layouts));
+        }
+        if packed == 0 {
+            self.run = 0;
+            self.axes.clear();
+        }
+        Ok(())
     }
 
-    /// The same with another layout, of the same shape, on `side`. It has not been merged yet.
-    pub(crate) fn with(mut self, layout: &ByteLayout, side: Side) -> Self {
-        for (axis, (_, stride)) in self.axes.iter_mut().zip(long_axes(layout)) {
-            axis.strides[side as usize] = stride;
+    /// Adds a slower axis, or lengthens the last axis or the run if it continues that on both sides.
+    #[inline]
+    fn add(&mut self, axis: Axis) {
+        let continues = |inner: &Axis| {
+            (0..2).all(|side| {
+                inner.strides[side].checked_mul(inner.extent as isize) == Some(axis.strides[side])
+            })
+        };
+        match self.axes.last_mut() {
+            None if axis.strides == [self.run as isize; 2] => self.run *= axis.extent,
+            Some(inner) if continues(inner) => inner.extent *= axis.extent,
+            _ => self.axes.push(axis),
         }
-        self
     }
 
+    #[inline]
     pub(crate) fn bytes(&self) -> usize {
         self.axes.iter().fold(self.run, |bytes, axis| bytes * axis.extent)
     }
@@ -72,10 +106,14 @@ impl Block {
     }
 
     /// From a side's lowest address to its highest.
+    #[inline]
     pub(crate) fn span(&self, side: Side) -> Range<usize> {
-        let start = self.forwards(side).address(side);
-        let reach = |axis: &Axis| (axis.extent - 1) * axis.strides[side as usize].unsigned_abs();
-        start..start + self.axes.iter().map(reach).sum::<usize>() + self.run
+        let mut span = self.address(side)..self.address(side) + self.run;
+        for Axis { extent, strides } in &self.axes {
+            let reach = (extent - 1) * strides[side as usize].unsigned_abs();
+            if strides[side as usize] < 0 { span.start -= reach } else { span.end += reach }
+        }
+        span
     }
 
     /// The copy in the opposite direction.
@@ -103,18 +141,17 @@ impl Block {
 
     /// Joins each axis to the one before, or to the run, where it continues that on both sides.
     pub(crate) fn merged(mut self) -> Self {
-        for axis in std::mem::take(&mut self.axes) {
-            let continues = |inner: &Axis| {
-                inner.strides.map(|stride| stride.checked_mul(inner.extent as isize))
-                    == axis.strides.map(Some)
-            };
-            match self.axes.last_mut() {
-                None if axis.strides == [self.run as isize; 2] => self.run *= axis.extent,
-                Some(inner) if continues(inner) => inner.extent *= axis.extent,
-                _ => self.axes.push(axis),
-            }
-        }
+        std::mem::take(&mut self.axes).into_iter().for_each(|axis| self.add(axis));
         self
+    }
+
+    /// Whether `in_order_of` would keep the order.
+    #[inline]
+    pub(crate) fn is_in_order_of(&self, side: Side) -> bool {
+        let mut least = 1;
+        self.axes
+            .iter()
+            .all(|axis| std::mem::replace(&mut least, axis.strides[side as usize]) <= least)
     }
 
     /// The same copy in the order of one side's addresses, merged.
@@ -164,6 +201,7 @@ impl Block {
     }
 
     /// How many of the first axes one of the driver's 2D or 3D copies can take.
+    #[inline]
     pub(crate) fn pitched_axes(&self) -> usize {
         let is_pitch = |stride: isize| (self.run..=LONGEST_PITCH).contains(&(stride as usize));
         let Some(rows) = self.axes.first().filter(|rows| rows.strides.into_iter().all(is_pitch))
@@ -175,6 +213,12 @@ impl Block {
         };
         let are_layers = |axis: &&Axis| axis.strides.iter().zip(rows.strides).all(holds_whole_rows);
         1 + self.axes.get(1).iter().filter(|axis| are_layers(axis)).count()
+    }
+
+    /// Whether one of the driver's copies takes it.
+    #[inline]
+    pub(crate) fn is_pitched(&self) -> bool {
+        self.pitched_axes() == self.axes.len()
     }
 
     /// How many of the driver's copies it takes.
@@ -258,9 +302,11 @@ impl Axis {
     }
 }
 
-/// The extent and stride of each axis that has several elements, the last first.
-fn long_axes(layout: &ByteLayout) -> impl Iterator<Item = (usize, isize)> {
-    layout.shape.into_iter().zip(layout.strides).rev().filter(|&(extent, _)| extent > 1)
+#[cold]
+fn mismatch(layouts: [Option<&ByteLayout>; 2]) -> Error {
+    let [source_shape, destination_shape] =
+        layouts.map(|layout| layout.map_or(Vec::new(), |layout| layout.shape.to_vec()));
+    Error::ShapeMismatch { source_shape, destination_shape }
 }
 
 #[cfg(test)]
@@ -269,7 +315,8 @@ mod tests {
     use crate::Layout;
 
     fn upload_of(layout: Layout<f32>) -> Block {
-        Block::of(&layout.bytes, Side::Source, [layout.byte_offset(), 0]).merged()
+        let mut block = Block::flat(layout.byte_offset(), 0, 0);
+        block.join([Some(&layout.bytes), None]).map(|()| block).unwrap()
     }
 
     #[test]
@@ -283,9 +330,9 @@ mod tests {
         );
 
         let turned = volume.transpose().step(0, -1).unwrap();
-        let alike = Block::of(&turned.bytes, Side::Source, [24, 1024]);
-        let alike = alike.with(&turned.bytes, Side::Destination).in_order_of(Side::Destination);
-        assert_eq!(alike, Block::flat(0, 1000, 840));
+        let mut alike = Block::flat(24, 1024, 0);
+        alike.join([Some(&turned.bytes); 2]).unwrap();
+        assert_eq!(alike.in_order_of(Side::Destination), Block::flat(0, 1000, 840));
     }
 
     #[test]

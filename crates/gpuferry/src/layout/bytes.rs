@@ -1,10 +1,10 @@
 //! A layout without its element type, and the checks that make it fit for a copy.
 
+use std::fmt::Arguments;
 use std::ops::Range;
 
 use tinyvec::ArrayVec;
 
-use super::too_large;
 use crate::error::{Error, Result};
 
 pub(crate) const MOST_AXES: usize = 8;
@@ -23,26 +23,32 @@ pub(crate) struct ByteLayout {
 
 impl ByteLayout {
     /// Its lowest byte is the memory's first.
+    #[inline]
     pub(super) fn new(element_bytes: usize, shape: &[usize], strides: &[isize]) -> Result<Self> {
         if shape.len() != strides.len() {
-            return Err(invalid(format!(
+            return Err(invalid(format_args!(
                 "shape {shape:?} doesn't go with the strides {strides:?}; give each axis one stride"
             )));
         }
-        let (shape, strides) =
-            (per_axis(shape.iter().copied())?, per_axis(strides.iter().copied())?);
-        let (mut counted, mut spanned, mut offset) = (element_bytes.max(1), element_bytes, 0usize);
-        for (&extent, &stride) in shape.iter().zip(&strides) {
+        check_rank(shape.len())?;
+        let mut layout =
+            Self { element_bytes, offset: 0, shape: PerAxis::new(), strides: PerAxis::new() };
+        let (mut counted, mut spanned) = (element_bytes.max(1), element_bytes);
+        for (&extent, &stride) in shape.iter().zip(strides) {
             let reach = extent.saturating_sub(1).saturating_mul(stride.unsigned_abs());
             counted = counted.saturating_mul(extent.max(1));
             spanned = spanned.saturating_add(reach);
-            offset = offset.saturating_add(if stride < 0 { reach } else { 0 });
+            layout.offset = layout.offset.wrapping_add(if stride < 0 { reach } else { 0 });
+            layout.shape.push(extent);
+            layout.strides.push(stride);
         }
         if counted.max(spanned) > isize::MAX as usize {
-            let sizes = format!("elements of {element_bytes} bytes and byte strides {strides:?}");
-            return Err(too_large(&shape, sizes));
+            return Err(too_large(
+                shape,
+                format_args!("elements of {element_bytes} bytes and byte strides {strides:?}"),
+            ));
         }
-        Ok(Self { element_bytes, offset, shape, strides })
+        Ok(layout)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -60,71 +66,97 @@ impl ByteLayout {
         self.shape[axis] = count;
     }
 
+    /// The extent and stride of each axis that has several elements, or none; the last first.
+    #[inline]
+    pub(super) fn long_axes(&self) -> impl Iterator<Item = (usize, isize)> {
+        self.shape
+            .iter()
+            .copied()
+            .zip(self.strides.iter().copied())
+            .rev()
+            .filter(|&(extent, _)| extent != 1)
+    }
+
     /// From its lowest byte to its highest.
     pub(crate) fn span(&self) -> Range<usize> {
-        if self.len() * self.element_bytes == 0 {
-            return 0..0;
-        }
         let mut span = self.offset..self.offset + self.element_bytes;
         for (&extent, &stride) in self.shape.iter().zip(&self.strides) {
+            if extent == 0 || self.element_bytes == 0 {
+                return 0..0;
+            }
             let reach = (extent - 1) * stride.unsigned_abs();
             if stride < 0 { span.start -= reach } else { span.end += reach }
         }
         span
     }
 
-    pub(crate) fn check_fits(&self, memory_bytes: usize) -> Result<()> {
-        let (Self { shape, strides, offset, .. }, end) = (self, self.span().end);
-        if end <= memory_bytes {
-            return Ok(());
+    /// Its span, if that lies within the memory.
+    #[inline]
+    pub(crate) fn span_within(&self, memory_bytes: usize) -> Result<Range<usize>> {
+        let (Self { shape, strides, offset, .. }, span) = (self, self.span());
+        if span.end <= memory_bytes {
+            return Ok(span);
         }
-        Err(invalid(format!(
-            "shape {shape:?} with byte strides {strides:?} and byte offset {offset} needs {end} bytes, but the memory has {memory_bytes}; check the shape and the pitch"
+        Err(invalid(format_args!(
+            "shape {shape:?} with byte strides {strides:?} and byte offset {offset} needs {} bytes, but the memory has {memory_bytes}; check the shape and the pitch",
+            span.end
         )))
     }
 
     /// Each axis has to step over all that the axes with shorter strides cover. Every part of an
     /// ordinary array passes.
+    #[inline]
     pub(crate) fn check_disjoint(&self) -> Result<()> {
-        let Self { shape, strides, element_bytes, .. } = self;
-        let mut axes: PerAxis<_> = (0..shape.len()).filter(|&axis| shape[axis] > 1).collect();
-        axes.sort_unstable_by_key(|&axis| strides[axis].unsigned_abs());
-        let mut covered = *element_bytes;
-        for axis in axes {
-            let distance = strides[axis].unsigned_abs();
-            if distance < covered && self.len() > 0 {
-                return Err(invalid(format!(
-                    "the elements of a destination with shape {shape:?} and byte strides {strides:?} overlap or interleave, as axis {axis} steps by {distance} bytes; make that at least {covered}"
-                )));
-            }
-            covered += (shape[axis] - 1) * distance;
-        }
-        Ok(())
+        // Row-major order is the rule, and needs no sorting.
+        self.first_overlap(self.long_axes()).map_or(Ok(()), |_| self.check_sorted())
     }
 
-    /// Axes of one element don't count, so an image matches one layer of a volume.
-    pub(crate) fn check_same_shape(&self, destination: &Self) -> Result<()> {
-        let [ours, theirs] =
-            [self, destination].map(|layout| layout.shape.iter().filter(|&&extent| extent != 1));
-        if ours.eq(theirs) {
+    #[cold]
+    fn check_sorted(&self) -> Result<()> {
+        let mut axes: PerAxis<_> = self.long_axes().collect();
+        axes.sort_unstable_by_key(|(_, stride)| stride.unsigned_abs());
+        let Some((stride, covered)) =
+            self.first_overlap(axes.into_iter()).filter(|_| self.len() > 0)
+        else {
             return Ok(());
+        };
+        let Self { shape, strides, .. } = self;
+        Err(invalid(format_args!(
+            "the elements of a destination with shape {shape:?} and byte strides {strides:?} overlap or interleave, as one axis steps by {stride} bytes; make that at least {covered}"
+        )))
+    }
+
+    /// The first stride that is shorter than what the axes before it cover, and that length.
+    fn first_overlap(&self, axes: impl Iterator<Item = (usize, isize)>) -> Option<(isize, usize)> {
+        let mut covered = self.element_bytes;
+        for (extent, stride) in axes {
+            if stride.unsigned_abs() < covered {
+                return Some((stride, covered));
+            }
+            covered += extent.saturating_sub(1) * stride.unsigned_abs();
         }
-        Err(Error::ShapeMismatch {
-            source_shape: self.shape.to_vec(),
-            destination_shape: destination.shape.to_vec(),
-        })
+        None
     }
 }
 
-pub(super) fn per_axis<T: Default>(values: impl ExactSizeIterator<Item = T>) -> Result<PerAxis<T>> {
-    match values.len() {
-        ..=MOST_AXES => Ok(values.collect()),
-        count => Err(invalid(format!(
-            "it has {count} dimensions, and the limit is {MOST_AXES}; merge some, or copy in parts"
-        ))),
+#[inline]
+pub(super) fn check_rank(axes: usize) -> Result<()> {
+    if axes <= MOST_AXES {
+        return Ok(());
     }
+    Err(invalid(format_args!(
+        "it has {axes} dimensions, and the limit is {MOST_AXES}; merge some, or copy in parts"
+    )))
 }
 
-pub(super) fn invalid(problem: String) -> Error {
-    Error::InvalidLayout { problem }
+#[cold]
+pub(crate) fn invalid(problem: Arguments<'_>) -> Error {
+    Error::InvalidLayout { problem: problem.to_string() }
+}
+
+#[cold]
+pub(super) fn too_large(shape: &[usize], circumstance: Arguments<'_>) -> Error {
+    invalid(format_args!(
+        "shape {shape:?} with {circumstance} exceeds the address space; check the numbers"
+    ))
 }

@@ -10,8 +10,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 pub(crate) use self::block::{Axis, Block, Side};
-pub(crate) use self::bytes::{ByteLayout, MOST_AXES};
-use self::bytes::{PerAxis, invalid, per_axis};
+pub(crate) use self::bytes::{ByteLayout, MOST_AXES, invalid};
+use self::bytes::{PerAxis, check_rank, too_large};
 pub(crate) use self::pieces::Pieces;
 use crate::error::Result;
 
@@ -49,16 +49,17 @@ impl<T> Layout<T> {
         let shape = shape.as_ref();
         let row_bytes = row_bytes::<T>(shape)?;
         if pitch_bytes < row_bytes {
-            return Err(invalid(format!(
+            return Err(invalid(format_args!(
                 "a pitch of {pitch_bytes} bytes is less than a row of shape {shape:?}, which has {row_bytes}; give the pitch in bytes, not elements"
             )));
         }
-        let mut strides = per_axis(shape.iter().map(|_| size_of::<T>() as isize))?;
+        check_rank(shape.len())?;
+        let strides = &mut [size_of::<T>() as isize; MOST_AXES][..shape.len()];
         let mut next = Some(pitch_bytes);
         for (stride, &extent) in strides.iter_mut().zip(shape).rev().skip(1) {
             *stride = next
                 .and_then(|bytes| bytes.try_into().ok())
-                .ok_or_else(|| too_large(shape, format!("a pitch of {pitch_bytes} bytes")))?;
+                .ok_or_else(|| too_large(shape, format_args!("a pitch of {pitch_bytes} bytes")))?;
             next = next.and_then(|bytes| bytes.checked_mul(extent));
         }
         Self::with_byte_strides(shape, strides)
@@ -73,11 +74,12 @@ impl<T> Layout<T> {
         strides: impl AsRef<[isize]>,
     ) -> Result<Self> {
         let (shape, strides) = (shape.as_ref(), strides.as_ref());
-        let mut byte_strides = per_axis(strides.iter().copied())?;
+        check_rank(strides.len())?;
+        let mut byte_strides: PerAxis<_> = strides.iter().copied().collect();
         for stride in &mut byte_strides {
             *stride = stride
                 .checked_mul(size_of::<T>() as isize)
-                .ok_or_else(|| too_large(shape, format!("strides of {strides:?} elements")))?;
+                .ok_or_else(|| too_large(shape, format_args!("strides of {strides:?} elements")))?;
         }
         Self::with_byte_strides(shape, byte_strides)
     }
@@ -98,7 +100,7 @@ impl<T> Layout<T> {
         let fits =
             |(range, &extent): (&Range<_>, _)| range.start <= range.end && range.end <= extent;
         if ranges.len() != shape.len() || !ranges.iter().zip(&shape).all(fits) {
-            return Err(invalid(format!(
+            return Err(invalid(format_args!(
                 "the ranges {ranges:?} don't fit shape {shape:?}; give each axis one, with start <= end <= its extent"
             )));
         }
@@ -113,7 +115,7 @@ impl<T> Layout<T> {
     pub fn step(mut self, axis: usize, step: isize) -> Result<Self> {
         let extent = self.extent(axis)?;
         if step == 0 {
-            return Err(invalid(format!("the step along axis {axis} is 0; use any other")));
+            return Err(invalid(format_args!("the step along axis {axis} is 0; use any other")));
         }
         let first = if step < 0 { extent.saturating_sub(1) } else { 0 };
         self.bytes.narrow(axis, first, extent.div_ceil(step.unsigned_abs()), step);
@@ -124,7 +126,7 @@ impl<T> Layout<T> {
     pub fn select(mut self, axis: usize, index: usize) -> Result<Self> {
         let extent = self.extent(axis)?;
         if index >= extent {
-            return Err(invalid(format!(
+            return Err(invalid(format_args!(
                 "axis {axis} of shape {:?} has no index {index}; use one below {extent}",
                 self.shape()
             )));
@@ -139,7 +141,7 @@ impl<T> Layout<T> {
     pub fn permute(mut self, axes: impl AsRef<[usize]>) -> Result<Self> {
         let (axes, ByteLayout { shape, strides, .. }) = (axes.as_ref(), self.bytes);
         if axes.len() != shape.len() || !(0..shape.len()).all(|axis| axes.contains(&axis)) {
-            return Err(invalid(format!(
+            return Err(invalid(format_args!(
                 "{axes:?} is no order of the axes of shape {shape:?}; name each once, counting from 0"
             )));
         }
@@ -182,7 +184,7 @@ impl<T> Layout<T> {
 
     fn extent(&self, axis: usize) -> Result<usize> {
         self.shape().get(axis).copied().ok_or_else(|| {
-            invalid(format!("shape {:?} has no axis {axis}; count them from 0", self.shape()))
+            invalid(format_args!("shape {:?} has no axis {axis}; count them from 0", self.shape()))
         })
     }
 }
@@ -191,13 +193,7 @@ pub(crate) fn row_bytes<T>(shape: &[usize]) -> Result<usize> {
     let bytes = shape.last().unwrap_or(&1).checked_mul(size_of::<T>());
     bytes
         .filter(|&bytes| bytes <= isize::MAX as usize)
-        .ok_or_else(|| too_large(shape, format!("elements of {} bytes", size_of::<T>())))
-}
-
-fn too_large(shape: &[usize], circumstance: String) -> crate::Error {
-    invalid(format!(
-        "shape {shape:?} with {circumstance} exceeds the address space; check the numbers"
-    ))
+        .ok_or_else(|| too_large(shape, format_args!("elements of {} bytes", size_of::<T>())))
 }
 
 impl<T> Clone for Layout<T> {

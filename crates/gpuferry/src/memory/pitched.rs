@@ -23,7 +23,7 @@ use crate::layout::{Layout, row_bytes};
 /// ```
 pub struct PitchedBuffer<T> {
     buffer: DeviceBuffer<T>,
-    layout: Layout<T>,
+    pub(crate) layout: Layout<T>,
     pitch_bytes: usize,
 }
 

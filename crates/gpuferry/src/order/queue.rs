@@ -160,19 +160,18 @@ impl Queue {
         Ok(())
     }
 
-    /// Within an operation, has `queue` queue a copy of `bytes` over the link: whole, or in slices
-    /// while there are urgent streams to make way for. `bytes` is not zero.
+    /// Whether a copy over the link has to leave gaps, as there are urgent streams.
+    pub(crate) fn makes_way(&self, urgency: Urgency) -> bool {
+        urgency == Urgency::Bulk && self.backend().urgent_streams().load(Ordering::Relaxed) > 0
+    }
+
+    /// Within an operation, has `queue` queue a copy of `bytes` in slices that leave those gaps.
+    /// `bytes` is not zero.
     pub(crate) fn share_link(
         &self,
         bytes: usize,
-        urgency: Urgency,
-        mut queue: impl FnMut(Range<usize>, StreamHandle) -> Result<()>,
+        queue: impl FnMut(Range<usize>, StreamHandle) -> Result<()>,
     ) -> Result<()> {
-        if urgency == Urgency::Urgent
-            || self.backend().urgent_streams().load(Ordering::Relaxed) == 0
-        {
-            return queue(0..bytes, self.handle);
-        }
         let mut relay = self.relay.lock();
         let relay = match &mut *relay {
             Some(relay) => relay,

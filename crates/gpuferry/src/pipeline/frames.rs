@@ -141,7 +141,8 @@ where
         let berth = &mut self.berths[chunk % depth];
         let elements: &[T] = (**berth.frame.insert(Box::new(frame))).as_ref();
         let whole = elements.endpoint()?;
-        let picked = layout.map_or(elements.endpoint(), |layout| whole.laid_out(&layout.bytes))?;
+        let picked =
+            if let Some(layout) = &layout { whole.laid_out(&layout.bytes)? } else { whole };
         let input = Operand::new::<T>(Role::Input, &picked)?.routed(device, route);
 
         berth.result_len = output_len.unwrap_or(input.len);

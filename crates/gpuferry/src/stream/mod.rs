@@ -88,7 +88,7 @@ impl Stream {
         }
         let mut buffer = DeviceBuffer::unwritten(&self.device.shared.memory, source.len)?;
         let idle = self.device.shared.spare_queues.lease()?;
-        self.plan(source, Destination::<T>::endpoint(&mut &mut buffer)?)?.run(&idle)?;
+        self.plan(&source, &Destination::<T>::endpoint(&mut &mut buffer)?)?.run(&idle)?;
         Ok(buffer)
     }
 
@@ -102,7 +102,7 @@ impl Stream {
         values.try_reserve_exact(len).map_err(|_| Error::OutOfHostMemory { requested: bytes })?;
         pages::advise_huge(values.as_mut_ptr().cast(), bytes);
         let destination = Endpoint::writing(&mut values.spare_capacity_mut()[..len]);
-        self.plan(source, destination)?.into_fresh_pages().run(&self.queue)?;
+        self.plan(&source, &destination)?.into_fresh_pages().run(&self.queue)?;
         // SAFETY: the copy has written `len` elements, and any bytes are a valid `T`.
         unsafe { values.set_len(len) };
         Ok(values)
@@ -120,7 +120,13 @@ impl Stream {
         mut destination: impl Destination<'a, T>,
     ) -> Result<CopyReport> {
         let _serving = self.serve();
-        self.plan(source.endpoint()?, destination.endpoint()?)?.run(&self.queue)
+        self.run(&source.endpoint()?, &destination.endpoint()?)
+    }
+
+    /// It is the same code for every type, so it is likelier to be in a cache.
+    #[inline(never)]
+    fn run(&self, source: &Endpoint<'_>, destination: &Endpoint<'_>) -> Result<CopyReport> {
+        self.plan(source, destination)?.run(&self.queue)
     }
 
     /// Queues setting every element to `value`, and returns at once.
@@ -152,7 +158,12 @@ impl Stream {
         Origin::caller(Some(self.queue.key())).serve()
     }
 
-    fn plan<'a>(&'a self, source: Endpoint<'a>, destination: Endpoint<'a>) -> Result<Transfer<'a>> {
+    #[inline]
+    fn plan<'a>(
+        &'a self,
+        source: &Endpoint<'a>,
+        destination: &Endpoint<'a>,
+    ) -> Result<Transfer<'a>> {
         let Shared { stager, memory, express, .. } = &*self.device.shared;
         let means = Means { stager, memory, express };
         Transfer::plan(source, destination, self.route, self.queue.urgency(), means)

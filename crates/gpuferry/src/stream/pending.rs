@@ -49,7 +49,7 @@ impl Stream {
         self.hand_over(source, |source| {
             let source = source.as_ref();
             let transfer =
-                self.plan(source.endpoint()?, Destination::endpoint(&mut destination)?)?;
+                self.plan(&source.endpoint()?, &Destination::endpoint(&mut destination)?)?;
             // SAFETY: `hand_over` keeps the borrow of the buffer up until the fence has ended.
             unsafe { transfer.start(&self.queue) }
         })
@@ -66,7 +66,7 @@ impl Stream {
         self.hand_over(destination, |destination| {
             let mut destination = destination.as_mut();
             let transfer =
-                self.plan(source.endpoint()?, Destination::endpoint(&mut destination)?)?;
+                self.plan(&source.endpoint()?, &Destination::endpoint(&mut destination)?)?;
             // SAFETY: as in `start_upload`.
             unsafe { transfer.start(&self.queue) }
         })

@@ -86,7 +86,7 @@ impl<'host> Scope<'_, 'host> {
         mut destination: impl Destination<'host, T>,
     ) -> Result<CopyReport> {
         let _serving = self.stream.serve();
-        let transfer = self.stream.plan(source.endpoint()?, destination.endpoint()?)?;
+        let transfer = self.stream.plan(&source.endpoint()?, &destination.endpoint()?)?;
         // SAFETY: host memory is borrowed for `'host`, which outlasts `Stream::scope`, and that
         // drains this stream before it returns or unwinds.
         unsafe { transfer.start(&self.stream.queue) }.map(|(report, _)| report)

@@ -3,7 +3,8 @@
 
 use super::{RawCopy, Route, RouteChoice};
 use crate::backend::{Backend, Direction, HostKind};
-use crate::layout::{Block, Side};
+use crate::host::copy::LINE;
+use crate::layout::{Block, Pieces, Side};
 use crate::order::Urgency;
 
 /// Below these sizes the driver's own route is as fast. It takes small uploads in with its commands,
@@ -13,8 +14,10 @@ const LEAST_STAGED_DOWNLOAD: usize = 64 << 10;
 /// The driver would send more in several copies, each of which waits for a gap in the bulk.
 const LEAST_STAGED_URGENT_UPLOAD: usize = 256 << 10;
 
+/// The same for long rows.
+const LEAST_STAGED_ROWS: usize = 1 << 20;
 /// A copy engine takes a nanosecond or so for any row, which limits it below this width.
-const NARROW: usize = 32;
+const NARROW: usize = 20;
 /// Between a slot and the device, the rows' cost shows below this width.
 const NARROW_FROM_SLOTS: usize = 512;
 /// An engine gets through this many rows in the time that it takes to set a kernel to work.
@@ -53,40 +56,41 @@ pub(super) enum Way {
     InBands,
 }
 
+#[inline]
 pub(super) fn choose_way(
     backend: &dyn Backend,
     copy: &RawCopy,
     circumstances: Circumstances,
 ) -> Way {
-    let Circumstances { choice, urgency, waiting, .. } = circumstances;
     if copy.direction == Direction::OnDevice {
-        return Way::Queued(on_device(copy.block(), choice, backend.info().pitch_alignment));
+        return Way::Queued(on_device(
+            copy.block(),
+            circumstances.choice,
+            backend.info().pitch_alignment,
+        ));
     }
     if copy.bytes() == 0 {
         // There is nothing to wait for, as with pinned memory.
         return Way::Queued(Route::Pinned);
     }
-    let [for_pinned, for_ordinary] = if copy.is_flat() {
-        for_flat(copy, choice, urgency)
-    } else {
-        for_shaped(copy, circumstances)
-    };
-    if for_pinned == for_ordinary {
-        return for_ordinary;
+    if let Some(pieces) = copy.pieces() {
+        return for_pieces(backend, copy, pieces, circumstances.choice);
     }
-    // Asking the driver adds a sixth to a small copy, and here its answer would change no call.
-    let same_calls = [for_pinned, for_ordinary] == [Route::Pinned, Route::Driver].map(Way::Queued);
-    let kind = match waiting {
-        Waiting::Always if same_calls => {
-            copy.host_kind(|at, bytes| backend.own_host_kind(at, bytes))
+    let span = copy.host_span();
+    let mut kind = backend.own_host_kind(span.start, span.len());
+    if kind != HostKind::Pinned {
+        let way = for_ordinary(copy, circumstances);
+        // Asking the driver adds a sixth to a small copy, and here its answer would change no call.
+        if way != Way::Queued(Route::Driver) || circumstances.waiting == Waiting::OnlyIfNeeded {
+            kind = backend.host_kind(span.start, span.len());
         }
-        _ => copy.host_kind(|at, bytes| backend.host_kind(at, bytes)),
-    };
-    match (kind, for_ordinary) {
-        (HostKind::Pinned, _) => for_pinned,
-        (HostKind::Mixed, Way::Queued(_)) => Way::Staged,
-        _ => for_ordinary,
+        match (kind, way) {
+            (HostKind::Pinned, _) => {}
+            (HostKind::Mixed, Way::Queued(_)) => return Way::Staged,
+            _ => return way,
+        }
     }
+    for_pinned(copy, circumstances)
 }
 
 /// One route serves all chunks of an operand, in both directions. Even a small one is staged, since
@@ -114,6 +118,7 @@ pub(crate) fn choose_pipelined_route(
     }
 }
 
+#[inline(never)]
 fn on_device(block: &Block, choice: RouteChoice, alignment: usize) -> Route {
     // CUDA allows the driver to refuse other pitches here.
     let is_aligned = |pitch: isize| pitch.unsigned_abs().is_multiple_of(alignment);
@@ -127,49 +132,55 @@ fn on_device(block: &Block, choice: RouteChoice, alignment: usize) -> Route {
     if by_driver { Route::OnDevice } else { Route::Repacked }
 }
 
-/// The ways for pinned and for ordinary memory.
-fn for_flat(copy: &RawCopy, choice: RouteChoice, urgency: Urgency) -> [Way; 2] {
-    let least_staged = match (copy.direction, urgency) {
-        (Direction::Upload, Urgency::Urgent) => LEAST_STAGED_URGENT_UPLOAD,
-        (Direction::Upload, Urgency::Bulk) => LEAST_STAGED_UPLOAD,
-        _ => LEAST_STAGED_DOWNLOAD,
-    };
-    let staged = match choice {
-        RouteChoice::Auto | RouteChoice::Repacked => copy.bytes() >= least_staged,
-        forced => forced == RouteChoice::Staged,
-    };
-    [Way::Queued(Route::Pinned), if staged { Way::Staged } else { Way::Queued(Route::Driver) }]
-}
-
-/// As `for_flat`.
-fn for_shaped(copy: &RawCopy, circumstances: Circumstances) -> [Way; 2] {
+#[inline]
+fn for_ordinary(copy: &RawCopy, circumstances: Circumstances) -> Way {
     let (block, host) = (copy.block(), copy.host_side());
-    match (circumstances.choice, copy.pieces()) {
-        (RouteChoice::Driver, _) => [Route::Pinned, Route::Driver].map(Way::Queued),
-        (RouteChoice::Staged, _) => [Way::Staged; 2],
-        (RouteChoice::Repacked, None) => [Way::Queued(Route::Repacked), Way::InBands],
-        (RouteChoice::Repacked, Some(_)) => [Way::InBands; 2],
-        (RouteChoice::Auto, None) => [
-            for_pinned_rows(block, host, circumstances),
-            if suits_driver(block, host) {
-                Way::Queued(Route::Driver)
-            } else {
-                by_workers(block, host)
-            },
-        ],
-        (RouteChoice::Auto, Some(pieces)) => {
-            let are_long = copy.bytes() / pieces.addresses().len() >= LEAST_PER_CALL;
-            let (staged, direct) =
-                (by_workers(block, host), are_long && suits_engine(block, NARROW));
-            [if direct { Way::Queued(Route::Pinned) } else { staged }, staged]
-        }
+    let least_staged = match (host, circumstances.urgency) {
+        (Side::Source, Urgency::Urgent) => LEAST_STAGED_URGENT_UPLOAD,
+        (Side::Source, Urgency::Bulk) => LEAST_STAGED_UPLOAD,
+        (Side::Destination, _) => LEAST_STAGED_DOWNLOAD,
+    };
+    match circumstances.choice {
+        RouteChoice::Driver => Way::Queued(Route::Driver),
+        RouteChoice::Staged => Way::Staged,
+        _ if copy.is_flat() && copy.bytes() < least_staged => Way::Queued(Route::Driver),
+        _ if copy.is_flat() => Way::Staged,
+        RouteChoice::Repacked => Way::InBands,
+        RouteChoice::Auto if suits_driver(block, host) => Way::Queued(Route::Driver),
+        RouteChoice::Auto => by_workers(block, host),
     }
 }
 
-fn for_pinned_rows(block: &Block, host: Side, circumstances: Circumstances) -> Way {
-    if suits_engine(block, NARROW) {
-        return Way::Queued(Route::Pinned);
+#[inline]
+fn for_pinned(copy: &RawCopy, circumstances: Circumstances) -> Way {
+    match circumstances.choice {
+        _ if copy.is_flat() => Way::Queued(Route::Pinned),
+        RouteChoice::Driver => Way::Queued(Route::Pinned),
+        RouteChoice::Staged => Way::Staged,
+        RouteChoice::Repacked => Way::Queued(Route::Repacked),
+        RouteChoice::Auto if suits_engine(copy.block(), NARROW) => Way::Queued(Route::Pinned),
+        RouteChoice::Auto => for_awkward_pinned(copy.block(), copy.host_side(), circumstances),
     }
+}
+
+#[inline(never)]
+fn for_pieces(backend: &dyn Backend, copy: &RawCopy, pieces: &Pieces, choice: RouteChoice) -> Way {
+    let all_are =
+        |kind| pieces.addresses().all(|piece| backend.host_kind(piece.start, piece.len()) == kind);
+    let are_long = copy.bytes() / pieces.addresses().len() >= LEAST_PER_CALL;
+    let suit_engine =
+        choice == RouteChoice::Driver || (are_long && suits_engine(copy.block(), NARROW));
+    match choice {
+        RouteChoice::Staged => Way::Staged,
+        RouteChoice::Repacked => Way::InBands,
+        _ if suit_engine && all_are(HostKind::Pinned) => Way::Queued(Route::Pinned),
+        RouteChoice::Driver if all_are(HostKind::Ordinary) => Way::Queued(Route::Driver),
+        _ => by_workers(copy.block(), copy.host_side()),
+    }
+}
+
+#[inline(never)]
+fn for_awkward_pinned(block: &Block, host: Side, circumstances: Circumstances) -> Way {
     let host_run = block.in_order_of(host).alone(host).run;
     if host == Side::Source || host_run >= NARROW {
         return Way::Queued(Route::Repacked);
@@ -182,21 +193,27 @@ fn for_pinned_rows(block: &Block, host: Side, circumstances: Circumstances) -> W
     Way::Queued(if suits_engine(block, 1) { Route::Pinned } else { Route::Repacked })
 }
 
-/// Whether the driver moves ordinary memory as fast as staging would. It starts sooner, but takes up
-/// to a microsecond for each row, unless those are short and go up.
+/// Whether the driver moves rows of ordinary memory as fast as staging would. It starts sooner, but
+/// takes half a microsecond for each row, or much less if the width divides the pitch.
+#[inline]
 fn suits_driver(block: &Block, host: Side) -> bool {
-    let most_rows = match block.run {
-        4096.. => ((1 << 20) - 1) / block.run,
-        ..=128 if host == Side::Source => 2048,
-        run => (1024 / run).max(8),
+    let most_rows = match (block.run, block.axes[0].distance(host).is_multiple_of(block.run)) {
+        (2048.., _) | (1024.., true) => usize::MAX,
+        (16.., true) if host == Side::Source => usize::MAX,
+        (..=8, true) => 1024,
+        (run, true) => (2048 / run).max(24),
+        (_, false) => 24,
     };
-    block.calls() == 1 && block.bytes() / block.run <= most_rows
+    block.bytes() < LEAST_STAGED_ROWS
+        && block.bytes() <= most_rows.saturating_mul(block.run)
+        && block.is_pitched()
 }
 
 /// Workers alone serve if they can go in the host's own order, and an engine can do the rest.
+#[inline(never)]
 fn by_workers(block: &Block, host: Side) -> Way {
     let fights_host_order = block.bytes() >= LEAST_REPACKED
-        && block.run < 4 * NARROW
+        && block.run < LINE * 2
         && (block.crossing(host).is_some()
             || block.in_order_of(host).alone(host).run > block.alone(host).run);
     let needs_kernel =
@@ -205,8 +222,9 @@ fn by_workers(block: &Block, host: Side) -> Way {
 }
 
 /// Whether a copy engine takes it in few calls, and in few rows or ones of at least `least_width`.
+#[inline]
 fn suits_engine(block: &Block, least_width: usize) -> bool {
-    let (bytes, calls) = (block.bytes(), block.calls());
-    (calls == 1 || bytes / calls >= LEAST_PER_CALL)
+    let bytes = block.bytes();
+    (block.is_pitched() || bytes / block.calls() >= LEAST_PER_CALL)
         && (block.run >= least_width || bytes <= FEW_ROWS * block.run)
 }

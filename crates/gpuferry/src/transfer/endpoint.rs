@@ -7,8 +7,8 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use crate::backend::Access;
-use crate::error::{Error, Result};
-use crate::layout::{ByteLayout, Pieces};
+use crate::error::Result;
+use crate::layout::{ByteLayout, Pieces, invalid};
 use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut, Elements, PinnedBuffer, Registered};
 use crate::order::{Region, Tracker, Use};
 
@@ -18,29 +18,26 @@ pub struct Endpoint<'a> {
     /// Of the first element; 0 for pieces.
     pub(super) address: usize,
     pub(crate) len: usize,
-    element_bytes: usize,
-    pub(super) form: Form,
+    /// From its lowest address to its highest; for pieces, their offsets.
+    pub(super) span: Range<usize>,
+    form: Form<'a>,
     pub(crate) on_device: bool,
     /// `None` for host memory that is not lent.
     tracker: Option<&'a Tracker>,
 }
 
-pub(super) enum Form {
+enum Form<'a> {
     Flat,
-    Strided(ByteLayout),
-    Pieces(Arc<Pieces>),
-}
-
-impl Form {
-    pub(super) fn pieces(&self) -> Option<&Arc<Pieces>> {
-        if let Self::Pieces(pieces) = self { Some(pieces) } else { None }
-    }
+    Strided(&'a ByteLayout),
+    #[cfg(feature = "ndarray")]
+    Array(Box<ByteLayout>),
+    Pieces(&'a Arc<Pieces>),
 }
 
 impl<'a> Endpoint<'a> {
     fn flat<T>(address: usize, len: usize) -> Self {
-        let element_bytes = size_of::<T>();
-        Self { address, len, element_bytes, form: Form::Flat, on_device: false, tracker: None }
+        let span = address..address + len * size_of::<T>();
+        Self { address, len, span, form: Form::Flat, on_device: false, tracker: None }
     }
 
     fn reading<T>(slice: &'a [T]) -> Self {
@@ -59,57 +56,71 @@ impl<'a> Endpoint<'a> {
         Self { tracker: Some(tracker), ..Self::flat::<T>(address, len) }
     }
 
-    pub(super) fn scattered<T>(pieces: Arc<Pieces>, len: usize) -> Self {
-        Self { form: Form::Pieces(pieces), ..Self::flat::<T>(0, len) }
+    pub(super) fn scattered(pieces: &'a Arc<Pieces>, len: usize) -> Self {
+        let (span, form) = (0..pieces.bytes(), Form::Pieces(pieces));
+        Self { address: 0, len, span, form, on_device: false, tracker: None }
     }
 
-    /// Host memory with its first element at `address`.
-    pub(super) fn strided(address: usize, layout: ByteLayout) -> Self {
-        let (len, element_bytes, form) =
-            (layout.len(), layout.element_bytes, Form::Strided(layout));
-        Self { address, len, element_bytes, form, on_device: false, tracker: None }
+    /// Host memory with its first element at `address`. The layout starts at its lowest byte.
+    #[cfg(feature = "ndarray")]
+    pub(super) fn array(address: usize, layout: ByteLayout) -> Self {
+        let (len, start) = (layout.len(), address.wrapping_sub(layout.offset));
+        let (span, form) = (start..start + layout.span().end, Form::Array(Box::new(layout)));
+        Self { address, len, span, form, on_device: false, tracker: None }
     }
 
     /// The elements that a layout picks from this memory.
-    pub(crate) fn laid_out(self, layout: &ByteLayout) -> Result<Self> {
+    #[inline]
+    pub(crate) fn laid_out(self, layout: &'a ByteLayout) -> Result<Self> {
         if !matches!(self.form, Form::Flat) {
-            let problem = "this memory has a shape of its own; crop that, or lay the layout over flat memory such as PitchedBuffer::padded";
-            return Err(Error::InvalidLayout { problem: problem.into() });
+            return Err(invalid(format_args!(
+                "this memory has a shape of its own; crop that, or lay the layout over flat memory such as PitchedBuffer::padded"
+            )));
         }
-        layout.check_fits(self.bytes())?;
-        let first = Self::strided(self.address.wrapping_add(layout.offset), *layout);
-        Ok(Self { on_device: self.on_device, tracker: self.tracker, ..first })
+        let Range { start, end } = layout.span_within(self.span.len())?;
+        Ok(Self {
+            address: self.address.wrapping_add(layout.offset),
+            len: layout.len(),
+            span: self.address + start..self.address + end,
+            form: Form::Strided(layout),
+            ..self
+        })
     }
 
-    /// Its elements in row-major order, from address 0 on: a stand-in for memory yet to be chosen.
+    /// Stands for memory yet to be chosen, which holds its elements in row-major order.
     pub(crate) fn packed(&self) -> Self {
-        Self { address: 0, form: Form::Flat, tracker: None, ..*self }
+        Self { len: self.len, ..Self::flat::<()>(0, 0) }
+    }
+
+    #[inline]
+    pub(super) fn layout(&self) -> Option<&ByteLayout> {
+        match &self.form {
+            Form::Strided(layout) => Some(layout),
+            #[cfg(feature = "ndarray")]
+            Form::Array(layout) => Some(layout),
+            Form::Flat | Form::Pieces(_) => None,
+        }
+    }
+
+    pub(super) fn pieces(&self) -> Option<&'a Arc<Pieces>> {
+        if let Form::Pieces(pieces) = self.form { Some(pieces) } else { None }
     }
 
     /// The extent of the first axis, if it has one.
     pub(crate) fn rows(&self) -> Option<usize> {
-        if let Form::Strided(layout) = &self.form { layout.shape.first().copied() } else { None }
+        self.layout()?.shape.first().copied()
     }
 
     pub(crate) fn is_tracked(&self) -> bool {
         self.tracker.is_some()
     }
 
-    pub(super) fn bytes(&self) -> usize {
-        self.len.saturating_mul(self.element_bytes)
-    }
-
     /// The gaps between strided elements count as used too.
+    #[inline]
     pub(super) fn used(&self, access: Access) -> Option<Use<'a>> {
-        let (tracker, (first, Range { start, end })) = (
-            self.tracker?,
-            match &self.form {
-                Form::Strided(layout) => (layout.offset, layout.span()),
-                _ => (0, 0..self.bytes()),
-            },
-        );
-        let address = self.address.wrapping_sub(first) + start;
-        Some(Region { tracker, address, bytes: end - start }.used(access))
+        let region =
+            Region { tracker: self.tracker?, address: self.span.start, bytes: self.span.len() };
+        Some(region.used(access))
     }
 }
 

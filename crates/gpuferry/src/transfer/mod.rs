@@ -1,4 +1,7 @@
 //! Moves bytes: chooses a route, and takes it.
+//!
+//! A small copy often runs on cold caches, where each line of code on its way costs some 35 ns. The
+//! `inline` and `cold` marks here and in `layout` keep that way short and in one piece.
 
 mod bands;
 mod choice;
@@ -56,9 +59,10 @@ pub(crate) struct Transfer<'a> {
 }
 
 impl<'a> Transfer<'a> {
+    #[inline]
     pub(crate) fn plan(
-        source: Endpoint<'a>,
-        destination: Endpoint<'a>,
+        source: &Endpoint<'a>,
+        destination: &Endpoint<'a>,
         choice: RouteChoice,
         urgency: Urgency,
         means: Means<'a>,
@@ -81,7 +85,7 @@ impl<'a> Transfer<'a> {
             }
         };
         let (uses, tracked) = ([first, second.unwrap_or(first)], 1 + usize::from(second.is_some()));
-        let copy = RawCopy::between(direction, &source, &destination)?;
+        let copy = RawCopy::between(direction, source, destination)?;
         Ok(Self { copy, choice, urgency, pace: Pace::Alone, uses, tracked, means })
     }
 
@@ -91,11 +95,15 @@ impl<'a> Transfer<'a> {
     }
 
     /// Copies after the queue's earlier work. The copy has ended on return, with an error too.
-    pub(crate) fn run(self, queue: &Queue) -> Result<CopyReport> {
-        match self.run_by(self.way(queue, Waiting::Always), queue) {
+    pub(crate) fn run(&self, queue: &Queue) -> Result<CopyReport> {
+        let ended = match self.way(queue, Waiting::Always) {
+            Way::Queued(route) => self.run_queued(route, queue),
+            way => return self.run_staged(way, queue),
+        };
+        match ended {
             // The driver refuses a range that another library has pinned in part.
             Err(Error::Driver { .. }) if self.way(queue, Waiting::OnlyIfNeeded) == Way::Staged => {
-                self.run_by(Way::Staged, queue)
+                self.run_staged(Way::Staged, queue)
             }
             ended => ended,
         }
@@ -105,10 +113,13 @@ impl<'a> Transfer<'a> {
     ///
     /// # Safety
     /// Host memory stays borrowed as it is now until the fence has ended.
-    pub(crate) unsafe fn start(self, queue: &Queue) -> Result<(CopyReport, Option<Fence>)> {
+    pub(crate) unsafe fn start(&self, queue: &Queue) -> Result<(CopyReport, Option<Fence>)> {
         let route = match self.way(queue, Waiting::OnlyIfNeeded) {
-            Way::Queued(route) if route != Route::Driver => route,
-            way => return Ok((self.run_by(way, queue)?, None)),
+            Way::Queued(Route::Driver) => {
+                return Ok((self.run_queued(Route::Driver, queue)?, None));
+            }
+            Way::Queued(route) => route,
+            way => return Ok((self.run_staged(way, queue)?, None)),
         };
         // SAFETY: the caller answers for host memory, and the tracker for device memory.
         let fence = queue.submit(&self.uses[..self.tracked], |_, _| unsafe {
@@ -127,11 +138,12 @@ impl<'a> Transfer<'a> {
     }
 
     /// Waits for everything that the copy comes after.
+    #[inline(never)]
     fn wait_for_turn(&self, queue: &Queue) -> Result<()> {
         // Only real work makes a blocking stream wait for the legacy one, so one byte goes ahead.
         let first_byte = 0..usize::from(queue.traits().blocking);
         queue.run(&self.uses[..self.tracked], |backend, stream| {
-            // SAFETY: it is a part of the copy, as in `run_by`. The driver reads a byte early only if
+            // SAFETY: it is a part of the copy, as in `run_queued`. The driver reads a byte early only if
             // it is ordinary memory, on which nothing is pending.
             self.copy.for_each_block(first_byte, &mut |byte| unsafe {
                 backend.copy(self.copy.direction, byte, stream)
@@ -139,45 +151,35 @@ impl<'a> Transfer<'a> {
         })
     }
 
-    fn run_by(&self, way: Way, queue: &Queue) -> Result<CopyReport> {
-        let (route, pinning_refused) = match way {
-            Way::Queued(route) => {
-                if route == Route::Driver && self.tracked == 2 {
-                    // The driver may read ordinary memory at once, and a part of lent memory may be
-                    // pinned and pending.
-                    self.wait_for_turn(queue)?;
+    #[inline]
+    fn run_queued(&self, route: Route, queue: &Queue) -> Result<CopyReport> {
+        if route == Route::Driver && self.tracked == 2 {
+            // The driver may read ordinary memory at once, and a part of lent memory may be pinned and pending.
+            self.wait_for_turn(queue)?;
+        }
+        // SAFETY: the endpoints borrow both sides for the call, and `run` waits for the copy.
+        queue.run(&self.uses[..self.tracked], |_, _| unsafe {
+            enqueue(queue, &self.copy, route, self.urgency)
+        })?;
+        Ok(CopyReport { route, bytes: self.copy.bytes(), pinning_refused: false })
+    }
+
+    #[inline(never)]
+    fn run_staged(&self, way: Way, queue: &Queue) -> Result<CopyReport> {
+        // Slots and workers are shared, so they are taken only once nothing can hold them up.
+        self.wait_for_turn(queue)?;
+        let bands = (way == Way::InBands).then(|| Bands::new(self));
+        // SAFETY: the endpoints borrow both sides until the wait is over, and earlier work has ended.
+        let (route, pinning_refused) = unsafe {
+            match bands {
+                None | Some(Err(Error::OutOfDeviceMemory { .. })) => {
+                    let ticket = self.means.stager.post(self.copy.clone(), self.pace, self.urgency);
+                    (Route::Staged, ticket.wait()?)
                 }
-                // SAFETY: the endpoints borrow both sides for the call, and `run` waits for the copy.
-                queue.run(&self.uses[..self.tracked], |_, _| unsafe {
-                    enqueue(queue, &self.copy, route, self.urgency)
-                })?;
-                (route, false)
-            }
-            Way::Staged | Way::InBands => {
-                // Slots and workers are shared, so they are taken only once nothing can hold them up.
-                self.wait_for_turn(queue)?;
-                // SAFETY: the endpoints borrow both sides for the call, and earlier work has ended.
-                unsafe { self.stage(way) }?
+                Some(bands) => (Route::Repacked, bands?.run()?),
             }
         };
         Ok(CopyReport { route, bytes: self.copy.bytes(), pinning_refused })
-    }
-
-    /// Returns the route, and whether pinning was refused.
-    ///
-    /// # Safety
-    /// Both sides are valid, and nothing conflicts with the copy during the call.
-    unsafe fn stage(&self, way: Way) -> Result<(Route, bool)> {
-        match (way == Way::InBands).then(|| Bands::new(self)) {
-            None | Some(Err(Error::OutOfDeviceMemory { .. })) => {
-                // SAFETY: the caller's promise, and the wait ends the copy.
-                let ticket =
-                    unsafe { self.means.stager.post(self.copy.clone(), self.pace, self.urgency) };
-                Ok((Route::Staged, ticket.wait()?))
-            }
-            // SAFETY: the caller's promise.
-            Some(bands) => Ok((Route::Repacked, unsafe { bands?.run() }?)),
-        }
     }
 }
 
@@ -185,11 +187,33 @@ impl<'a> Transfer<'a> {
 ///
 /// # Safety
 /// As for [`Backend::copy`](crate::backend::Backend::copy).
+#[inline]
 pub(crate) unsafe fn enqueue(
     queue: &Queue,
     copy: &RawCopy,
     route: Route,
     urgency: Urgency,
+) -> Result<()> {
+    // The driver's route leaves gaps of its own, and the others don't hold the link's engines.
+    let makes_way = matches!(route, Route::Pinned | Route::Staged) && queue.makes_way(urgency);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match copy.as_one_call().filter(|_| !makes_way && route != Route::Repacked) {
+            _ if copy.bytes() == 0 => Ok(()),
+            Some(block) => queue.backend().copy(copy.direction, block, queue.handle()),
+            None => enqueue_in_parts(queue, copy, route, makes_way),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`enqueue`]; the copy is not empty.
+#[inline(never)]
+unsafe fn enqueue_in_parts(
+    queue: &Queue,
+    copy: &RawCopy,
+    route: Route,
+    makes_way: bool,
 ) -> Result<()> {
     let (backend, direction) = (queue.backend(), copy.direction);
     let queue_part = |part: Range<usize>, stream| {
@@ -208,12 +232,9 @@ pub(crate) unsafe fn enqueue(
             })
         })
     };
-    match route {
-        _ if copy.bytes() == 0 => Ok(()),
-        Route::Pinned | Route::Staged => queue.share_link(copy.bytes(), urgency, queue_part),
-        // The driver's route leaves gaps of its own, and the others don't hold the link's engines.
-        Route::Driver | Route::OnDevice | Route::Repacked => {
-            queue_part(0..copy.bytes(), queue.handle())
-        }
+    if makes_way {
+        queue.share_link(copy.bytes(), queue_part)
+    } else {
+        queue_part(0..copy.bytes(), queue.handle())
     }
 }

@@ -10,7 +10,7 @@ use crate::layout::Layout;
 
 fn reading<T, S: Data<Elem = T>, D: Dimension>(array: &ArrayBase<S, D>) -> Result<Endpoint<'_>> {
     let layout = Layout::<T>::with_element_strides(array.shape(), array.strides())?;
-    Ok(Endpoint::strided(array.as_ptr().expose_provenance(), layout.bytes))
+    Ok(Endpoint::array(array.as_ptr().expose_provenance(), layout.bytes))
 }
 
 fn writing<T, S: DataMut<Elem = T>, D: Dimension>(
@@ -20,7 +20,7 @@ fn writing<T, S: DataMut<Elem = T>, D: Dimension>(
     let address = array.as_mut_ptr().expose_provenance();
     let layout = Layout::<T>::with_element_strides(array.shape(), array.strides())?;
     layout.bytes.check_disjoint()?;
-    Ok(Endpoint::strided(address, layout.bytes))
+    Ok(Endpoint::array(address, layout.bytes))
 }
 
 impl<'host, 'view: 'host, T: Pod, D: Dimension> Source<'host, T> for ArrayView<'view, T, D> {

@@ -4,8 +4,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::endpoint::{Endpoint, Form};
-use crate::backend::{Direction, HostKind};
+use super::endpoint::Endpoint;
+use crate::backend::Direction;
 use crate::error::{Result, check_lengths};
 use crate::layout::{Block, Pieces, Side};
 
@@ -20,35 +20,33 @@ pub(crate) struct RawCopy {
 }
 
 impl RawCopy {
-    pub(crate) fn new(direction: Direction, block: Block) -> Self {
-        Self { direction, block, pieces: None, range: 0..block.bytes() }
-    }
-
     /// It goes in the order of the device's side, unless pieces dictate theirs.
+    #[inline]
     pub(crate) fn between(
         direction: Direction,
         source: &Endpoint<'_>,
         destination: &Endpoint<'_>,
     ) -> Result<Self> {
-        let addresses = [source.address, destination.address];
-        let block = match (&source.form, &destination.form) {
-            (Form::Strided(read), Form::Strided(written)) => {
-                read.check_same_shape(written)?;
-                Block::of(read, Side::Source, addresses).with(written, Side::Destination)
-            }
-            (Form::Strided(read), _) => Block::of(read, Side::Source, addresses),
-            (_, Form::Strided(written)) => Block::of(written, Side::Destination, addresses),
-            _ => Block::flat(source.address, destination.address, source.bytes()),
+        let mut copy = Self {
+            direction,
+            block: Block::flat(source.address, destination.address, source.span.len()),
+            pieces: source.pieces().or(destination.pieces()).cloned(),
+            range: 0..0,
         };
+        copy.block.join([source.layout(), destination.layout()])?;
         check_lengths(source.len, destination.len)?;
-        let pieces = source.form.pieces().or(destination.form.pieces()).cloned();
-        let block = match direction {
-            _ if block.axes.is_empty() => block,
-            _ if pieces.is_some() => block.merged(),
-            Direction::Download => block.in_order_of(Side::Source),
-            _ => block.in_order_of(Side::Destination),
-        };
-        Ok(Self { pieces, ..Self::new(direction, block) })
+        copy.range.end = copy.block.bytes();
+        let device =
+            if direction == Direction::Download { Side::Source } else { Side::Destination };
+        if !copy.block.is_in_order_of(device) && copy.pieces.is_none() {
+            copy.reorder(device);
+        }
+        Ok(copy)
+    }
+
+    #[cold]
+    fn reorder(&mut self, side: Side) {
+        self.block = self.block.in_order_of(side);
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -79,13 +77,17 @@ impl RawCopy {
             .then(|| host.address(self.host_side()).wrapping_add(self.range.start))
     }
 
-    /// What `ask` says of the host's side as a whole, which is not empty.
-    pub(super) fn host_kind(&self, ask: impl Fn(usize, usize) -> HostKind) -> HostKind {
-        let kind_of = |range: &Range<usize>| ask(range.start, range.len());
-        let Some(pieces) = &self.pieces else { return kind_of(&self.block.span(self.host_side())) };
-        let mut kinds = pieces.addresses().map(kind_of);
-        let first = kinds.next().unwrap_or(HostKind::Ordinary);
-        if kinds.all(|kind| kind == first) { first } else { HostKind::Mixed }
+    /// From the lowest address on the host to the highest, unless it has pieces.
+    #[inline]
+    pub(super) fn host_span(&self) -> Range<usize> {
+        self.block.span(self.host_side())
+    }
+
+    /// All of it as one block, if one of the driver's copies takes that.
+    #[inline]
+    pub(super) fn as_one_call(&self) -> Option<&Block> {
+        let is_whole = self.pieces.is_none() && self.bytes() == self.block.bytes();
+        (is_whole && self.block.is_pitched()).then_some(&self.block)
     }
 
     /// The download that undoes an upload.
@@ -95,10 +97,11 @@ impl RawCopy {
 
     /// The same whole copy, in the order of the host's side.
     pub(super) fn in_host_order(&self) -> Self {
-        if self.pieces.is_some() {
-            return self.clone();
+        let mut copy = self.clone();
+        if self.pieces.is_none() {
+            copy.reorder(self.host_side());
         }
-        Self::new(self.direction, self.block.in_order_of(self.host_side()))
+        copy
     }
 
     /// A range of the bytes, between the host's side and a packed stopover at `address`.

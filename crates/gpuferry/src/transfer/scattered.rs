@@ -85,7 +85,7 @@ macro_rules! scattered {
 
         impl<'host, 'borrow: 'host, T: Pod> $side<'host, T> for $name<'borrow, T> {
             fn endpoint(self: $receiver) -> Result<Endpoint<'_>> {
-                Ok(Endpoint::scattered::<T>(self.slices.pieces.clone(), self.slices.len))
+                Ok(Endpoint::scattered(&self.slices.pieces, self.slices.len))
             }
         }
 

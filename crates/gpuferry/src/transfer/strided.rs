@@ -69,12 +69,12 @@ impl<T: Pod> PitchedBuffer<T> {
 
 impl<T: Pod> Source<'_, T> for &PitchedBuffer<T> {
     fn endpoint(&self) -> Result<Endpoint<'_>> {
-        Endpoint::on_device(self.padded().0).laid_out(&self.layout().bytes)
+        Endpoint::on_device(self.padded().0).laid_out(&self.layout.bytes)
     }
 }
 
 impl<T: Pod> Destination<'_, T> for &mut PitchedBuffer<T> {
     fn endpoint(&mut self) -> Result<Endpoint<'_>> {
-        Endpoint::on_device(self.padded().0).laid_out(&self.layout().bytes)
+        Endpoint::on_device(self.padded().0).laid_out(&self.layout.bytes)
     }
 }

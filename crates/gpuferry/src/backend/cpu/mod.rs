@@ -340,7 +340,7 @@ impl Backend for Cpu {
     }
 
     unsafe fn copy(&self, direction: Direction, block: &Block, stream: StreamHandle) -> Result<()> {
-        debug_assert_eq!(block.calls(), 1, "a GPU's driver would refuse {block:?}");
+        debug_assert!(block.is_pitched(), "a GPU's driver would refuse {block:?}");
         // SAFETY: the caller's promise.
         unsafe { self.push_copy(direction, *block, stream) }
     }

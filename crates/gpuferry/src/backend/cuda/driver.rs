@@ -77,9 +77,14 @@ impl Driver {
         Version { major: encoded as u32 / 1000, minor: encoded as u32 % 1000 / 10 }
     }
 
+    #[inline]
     pub(super) fn check(&self, call: &'static str, code: Status) -> Result<()> {
+        if code == table::SUCCESS { Ok(()) } else { self.fail(call, code) }
+    }
+
+    #[cold]
+    fn fail(&self, call: &'static str, code: Status) -> Result<()> {
         match code {
-            table::SUCCESS => Ok(()),
             _ if table::STICKY.contains(&code) => Err(Error::DeviceLost {
                 cause: format!("{} (code {code})", self.describe(code)),
                 remedy: "mend the kernel at fault, and restart the process",

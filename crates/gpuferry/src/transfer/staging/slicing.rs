@@ -18,6 +18,8 @@ const MOST_EFFORT: usize = 8;
 const LEAST_PER_THREAD: usize = 256 << 10;
 /// A smaller download fits the cache, where the caller is likely to want it.
 const LEAST_STREAMED: usize = 4 << 20;
+/// The driver reads a smaller upload itself, to send it with its commands.
+const LEAST_STREAMED_UPLOAD: usize = 32 << 10;
 /// A smaller copy is done before a second thread would be up.
 const LEAST_SHARED: usize = 1 << 20;
 /// Cached stores can pay only once the workers are ahead of the link, which takes this many of them
@@ -98,6 +100,7 @@ impl Slicing {
             (Direction::Download, Pace::Alone) if bytes < LEAST_STREAMED => {
                 (Some(Stores::Plain), bytes)
             }
+            (Direction::Upload, _) if bytes < LEAST_STREAMED_UPLOAD => (Some(Stores::Plain), bytes),
             // Packing has rates of its own, which would mislead the tuner.
             (Direction::Upload, _) if host_address.is_none() => (None, 0),
             (Direction::Upload, Pace::Pipelined) if crew >= FEWEST_FOR_CACHED => (None, bytes),
