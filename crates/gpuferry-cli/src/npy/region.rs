@@ -40,23 +40,28 @@ impl FromStr for Region {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
-        let bare =
-            text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text).trim();
+        // In NumPy these could be the index's own brackets or a list's, which pick different elements.
+        if text.contains(['[', ']']) {
+            return Err("lists of indices aren't supported; give what stands between an index's brackets, as in 10:50,:,::2".into());
+        }
         let terms =
-            bare.strip_suffix(',').unwrap_or(bare).split(',').map(|term| parse_term(term.trim()));
+            text.strip_suffix(',').unwrap_or(text).split(',').map(|term| parse_term(term.trim()));
         let terms = terms.collect::<Result<Vec<_>, _>>()?;
         if terms.iter().filter(|&&term| term == Term::Ellipsis).count() > 1 {
             return Err("`...` stands for all the other axes, so use it once at most".into());
         }
-        Ok(Self { text: bare.into(), terms })
+        Ok(Self { text: text.into(), terms })
     }
 }
 
 fn parse_term(term: &str) -> Result<Term, String> {
     let malformed = || {
-        format!(
-            "`{term}` is no slice; give each axis START:STOP:STEP or a number, as in 10:50,:,::2"
-        )
+        let problem = if term.is_empty() {
+            "an axis has nothing".into()
+        } else {
+            format!("`{term}` is no slice")
+        };
+        format!("{problem}; give each axis START:STOP:STEP or a number, as in 10:50,:,::2")
     };
     let number = |text: &str| match text.trim() {
         "" | "None" => Ok(None),
@@ -97,7 +102,7 @@ impl Region {
         let named = self.terms.len() - usize::from(ellipsis.is_some());
         ensure!(
             named <= shape.len(),
-            "it names {named} axes, but shape {} has {}; leave some out",
+            "it names more axes than shape {} has, {named} against {}; leave some out",
             shape_text(shape),
             shape.len()
         );
@@ -147,7 +152,7 @@ mod tests {
     fn slices_follow_pythons_rules() {
         for (text, expected) in [
             (":", &[0, 1, 2, 3, 4][..]),
-            ("[ 1 : -1 , ]", &[1, 2, 3]),
+            (" 1 : -1 , ", &[1, 2, 3]),
             ("::-2", &[4, 2, 0]),
             ("-99:99:3", &[0, 3]),
             ("99:-99:-4", &[4, 0]),
@@ -167,7 +172,7 @@ mod tests {
     }
 
     #[test]
-    fn what_numpy_refuses_is_refused() {
+    fn lists_and_what_numpy_refuses_are_refused() {
         for text in [
             "",
             ",",
@@ -178,7 +183,7 @@ mod tests {
             "1.5:",
             "...,...",
             "None",
-            "[1",
+            "[1,2]",
             "99999999999999999999x:",
         ] {
             assert!(text.parse::<Region>().is_err(), "{text}");

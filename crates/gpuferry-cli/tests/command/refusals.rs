@@ -51,7 +51,7 @@ fn requests_that_cannot_be_met_say_why() {
         ("run copy a.npy -o o.npy --out-dtype f8", &["keeps its input's type"]),
         ("run copy a.npy -o o.npy --arg f4:1", &["kernels of your own"]),
         ("run copy a.npy -o o.npy --device-budget 100", &["budget is 100"]),
-        ("run copy a.npy -o o.npy --region :,:", &["a.npy", "2 axes", "(2,)"]),
+        ("run copy a.npy -o o.npy --region :,:", &["a.npy", "2 against 1", "(2,)"]),
         ("run copy wide.npy -o o.npy --region 0,-3", &["axis 1", "no index -3"]),
         ("run add a.npy wide.npy -o o.npy --region 1:", &["region of", "(1,)", "(0, 2)"]),
         ("run copy a.npy -o o.npy --halo 1", &["no neighbours"]),

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use super::{Dimensions, Kernel};
 use crate::backend::{Access, Argument, Code, Declare, Function, Invocation};
 use crate::error::{Error, Result};
-use crate::memory::ranges;
+use crate::layout::ranges;
 
 /// The limits of current GPUs, so that a launch they would reject fails here too.
 const MAX_THREADS: u32 = 1024;

@@ -66,6 +66,30 @@ impl ByteLayout {
         self.shape[axis] = count;
     }
 
+    /// Takes the strides and the offset that pick the elements of `other`, which has as many, and some.
+    pub(super) fn take_places_of(&mut self, other: &Self) -> Result<()> {
+        let (shape, mut axes) = (self.shape, other.long_axes());
+        // Evenly spaced elements of `other` that no axis has taken yet.
+        let (mut left, mut stride) = (1usize, self.element_bytes as isize);
+        for (own_stride, &extent) in self.strides.iter_mut().zip(&shape).rev() {
+            while !left.is_multiple_of(extent) {
+                let follows =
+                    |axis: &(_, _)| left == 1 || stride.checked_mul(left as isize) == Some(axis.1);
+                let Some(next) = axes.next().filter(follows) else {
+                    return Err(invalid(format_args!(
+                        "shape {:?} with byte strides {:?} can't become {shape:?}, as an axis would span a gap; leave the other side of the copy flat",
+                        other.shape, other.strides
+                    )));
+                };
+                (left, stride) = (left * next.0, if left == 1 { next.1 } else { stride });
+            }
+            *own_stride = stride;
+            (left, stride) = (left / extent, stride.saturating_mul(extent as isize));
+        }
+        self.offset = other.offset;
+        Ok(())
+    }
+
     /// The extent and stride of each axis that has several elements, or none; the last first.
     #[inline]
     pub(super) fn long_axes(&self) -> impl Iterator<Item = (usize, isize)> {

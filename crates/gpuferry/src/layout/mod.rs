@@ -4,10 +4,11 @@
 mod block;
 mod bytes;
 mod pieces;
+pub(crate) mod ranges;
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::Range;
+use std::ops::{Range, RangeBounds};
 
 pub(crate) use self::block::{Axis, Block, Side};
 pub(crate) use self::bytes::{ByteLayout, MOST_AXES, invalid};
@@ -110,6 +111,13 @@ impl<T> Layout<T> {
         Ok(self)
     }
 
+    /// This range of indices on one axis, and all of the others.
+    pub fn slice(mut self, axis: usize, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = ranges::within(range, self.extent(axis)?)?;
+        self.bytes.narrow(axis, range.start, range.len(), 1);
+        Ok(self)
+    }
+
     /// Every `step`th element along an axis: from the first on, or for a negative step, from the
     /// last one backwards.
     pub fn step(mut self, axis: usize, step: isize) -> Result<Self> {
@@ -157,6 +165,24 @@ impl<T> Layout<T> {
         self
     }
 
+    /// The same elements in the same row-major order, with another shape. Any axis can be split, but
+    /// only axes with no gap between them can be joined.
+    pub fn reshape(self, shape: impl AsRef<[usize]>) -> Result<Self> {
+        let (mut reshaped, old) = (Self::contiguous(shape)?, self.shape());
+        if reshaped.len() != self.len() {
+            return Err(invalid(format_args!(
+                "shape {old:?} has {} elements but {:?} has {}; make them equal",
+                self.len(),
+                reshaped.shape(),
+                reshaped.len()
+            )));
+        }
+        if !self.is_empty() {
+            reshaped.bytes.take_places_of(&self.bytes)?;
+        }
+        Ok(reshaped)
+    }
+
     /// The number of elements along each axis.
     pub fn shape(&self) -> &[usize] {
         &self.bytes.shape
@@ -170,6 +196,11 @@ impl<T> Layout<T> {
     /// How far into the memory the element lies whose indices are all 0.
     pub fn byte_offset(&self) -> usize {
         self.bytes.offset
+    }
+
+    /// How long its memory has to be: from that memory's start to the end of the highest element.
+    pub fn required_bytes(&self) -> usize {
+        self.bytes.span().end
     }
 
     /// The number of elements.
@@ -219,5 +250,38 @@ impl<T> fmt::Debug for Layout<T> {
             .field("byte_strides", &self.byte_strides())
             .field("byte_offset", &self.byte_offset())
             .finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn offsets(layout: &Layout<u8>) -> Vec<isize> {
+        let axes = layout.shape().iter().zip(layout.byte_strides());
+        axes.fold(vec![layout.byte_offset() as isize], |outer, (&extent, &stride)| {
+            let along = |first| (0..extent as isize).map(move |index| first + index * stride);
+            outer.into_iter().flat_map(along).collect()
+        })
+    }
+
+    #[test]
+    fn a_reshape_succeeds_exactly_where_strides_can_pick_the_same_elements() {
+        let shapes = [&[12][..], &[2, 6], &[6, 2], &[3, 4], &[4, 1, 3], &[2, 3, 2], &[1, 2, 2, 3]];
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let [old, new] = [(); 2].map(|()| random.choice(shapes).unwrap());
+            let strides = Vec::from_iter(old.iter().map(|_| random.isize(-6..=6)));
+            let layout = Layout::<u8>::with_byte_strides(old, strides).unwrap();
+            let (expected, packed) = (offsets(&layout), Layout::<u8>::contiguous(new).unwrap());
+            assert_eq!(layout.required_bytes() as isize, expected.iter().max().unwrap() + 1);
+
+            let neighbour = |&index: &isize| expected[index as usize % 12] - expected[0];
+            let only_strides = Vec::from_iter(packed.byte_strides().iter().map(neighbour));
+            let possible =
+                offsets(&Layout::with_byte_strides(new, only_strides).unwrap()) == expected;
+            let reshaped = layout.reshape(new).ok().as_ref().map(offsets);
+            assert_eq!(reshaped, possible.then_some(expected), "{layout:?} to {new:?}");
+        }
     }
 }

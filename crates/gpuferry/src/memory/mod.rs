@@ -7,7 +7,6 @@ mod pinned;
 mod pinned_pool;
 mod pinned_range;
 mod pitched;
-pub(crate) mod ranges;
 mod registered;
 mod view;
 

@@ -13,6 +13,9 @@ use crate::layout::{Layout, row_bytes};
 /// `cuMemAllocPitch` pads them. It comes from [`Device::pitched_zeros`](crate::Device::pitched_zeros),
 /// and is ordered and dropped like a [`DeviceBuffer`].
 ///
+/// The padding follows the last axis, however short. So make a colour image `[height, width]` pixels
+/// of `[u8; 3]`, or `[height, width * 3]` bytes, and never `[height, width, 3]`.
+///
 /// ```
 /// # let gpu = gpuferry::Device::auto()?;
 /// # let stream = gpu.stream()?;
@@ -32,7 +35,7 @@ impl<T: Pod> PitchedBuffer<T> {
     pub(crate) fn plan(shape: &[usize], alignment: usize) -> Result<(Layout<T>, usize, usize)> {
         let pitch_bytes = row_bytes::<T>(shape)?.next_multiple_of(alignment);
         let layout = Layout::pitched(shape, pitch_bytes)?;
-        let bytes = layout.bytes.span().end.next_multiple_of(pitch_bytes.max(1));
+        let bytes = layout.required_bytes().next_multiple_of(pitch_bytes.max(1));
         Ok((layout, pitch_bytes, bytes.div_ceil(size_of::<T>().max(1))))
     }
 
@@ -45,6 +48,16 @@ impl<T: Pod> PitchedBuffer<T> {
         self.layout.shape()
     }
 
+    /// The number of elements, without the padding.
+    pub fn len(&self) -> usize {
+        self.layout.len()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.layout.is_empty()
+    }
+
     /// The distance from the start of a row to the start of the next.
     pub fn pitch_bytes(&self) -> usize {
         self.pitch_bytes
@@ -55,7 +68,7 @@ impl<T: Pod> PitchedBuffer<T> {
         self.layout
     }
 
-    /// All its memory, padding included: for a kernel, a fill, or a layout of your own.
+    /// All its memory, padding included: for a kernel, a fill, its address, or a layout of your own.
     pub fn padded(&self) -> DeviceView<'_, T> {
         self.buffer.as_view()
     }

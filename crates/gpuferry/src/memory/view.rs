@@ -7,8 +7,8 @@ use std::ops::{Range, RangeBounds};
 
 use bytemuck::Pod;
 
-use super::ranges;
 use crate::error::{Error, Result};
+use crate::layout::ranges;
 use crate::order::Region;
 
 /// A typed region. Whoever wraps it in a view answers for the right to read or write it.

@@ -127,6 +127,18 @@ impl<'a> Chunk<'a> {
         })
     }
 
+    /// The built-in kernels pair elements by their index, which a halo would shift.
+    fn check_no_halo(&self) -> Result<()> {
+        let [before, after] = self.manifest.halo;
+        if before + after == 0 {
+            return Ok(());
+        }
+        let problem = format!(
+            "its inputs have {before} rows of halo before and {after} after, which this kernel doesn't take; slice them off and use launch_on"
+        );
+        Err(Error::invalid("chunk", problem))
+    }
+
     fn take(&self, position: usize) -> Result<Region<'_>> {
         let role = self.manifest.parts[position].role();
         if role != Role::Input && self.taken[position].replace(true) {
@@ -155,6 +167,7 @@ impl<T: Addable> AddKernel<T> {
     /// Adds a chunk's inputs 0 and 1 into its output 0.
     #[track_caller]
     pub fn launch(&self, chunk: &Chunk<'_>) -> Result<()> {
+        chunk.check_no_halo()?;
         self.launch_on(chunk.stream(), chunk.input(0)?, chunk.input(1)?, chunk.output(0)?)
     }
 }
@@ -163,6 +176,7 @@ impl CopyKernel {
     /// Copies the bytes of a chunk's input 0 to its output 0.
     #[track_caller]
     pub fn launch(&self, chunk: &Chunk<'_>) -> Result<()> {
+        chunk.check_no_halo()?;
         self.launch_on(
             chunk.stream(),
             DeviceView(chunk.bytes(Role::Input, 0)?),

@@ -24,8 +24,8 @@ pub(super) struct Flights<'a> {
     /// The oldest first.
     flights: VecDeque<Flight<'a>>,
     depth: usize,
-    /// Whether the cargo has said that no chunk is left.
-    exhausted: bool,
+    /// Why the cargo gives no more chunks. An error waits until the earlier ones are delivered.
+    end: Option<Result<()>>,
     /// How many chunks have passed each stage.
     launched: usize,
     released: usize,
@@ -62,7 +62,7 @@ impl<'a> Flights<'a> {
         Ok(Self {
             flights: VecDeque::new(),
             depth,
-            exhausted: false,
+            end: None,
             launched: 0,
             released: 0,
             landed: 0,
@@ -82,7 +82,7 @@ impl<'a> Flights<'a> {
         mut compute: impl FnMut(&Chunk<'_>) -> Result<()>,
     ) -> Result<PipelineSummary> {
         let mut backoff = Backoff::new();
-        while !(self.exhausted && self.flights.is_empty()) {
+        while self.end.is_none() || !self.flights.is_empty() {
             let advanced =
                 self.admit()? | self.launch(&mut compute)? | self.release()? | self.land()?;
             let stages = self.flights.iter().any(|flight| !flight.tickets.is_empty());
@@ -92,18 +92,22 @@ impl<'a> Flights<'a> {
                 backoff.pause();
             }
         }
+        self.end.take().transpose()?;
         self.stream.report_callback_panic().map(|()| self.summary.clone())
     }
 
     /// Starts the next chunk's uploads, if a berth is empty.
     fn admit(&mut self) -> Result<bool> {
-        if self.exhausted || self.flights.len() >= self.depth {
+        if self.end.is_some() || self.flights.len() >= self.depth {
             return Ok(false);
         }
         let chunk = self.landed + self.flights.len();
-        let Some(manifest) = self.cargo.load(chunk)? else {
-            self.exhausted = true;
-            return Ok(true);
+        let manifest = match self.cargo.load(chunk) {
+            Ok(Some(manifest)) => manifest,
+            end => {
+                self.end = Some(end.map(drop));
+                return Ok(true);
+            }
         };
         self.summary.count(&manifest, self.flights.len() + 1);
         let flight = Flight { manifest, tickets: Vec::new(), computed: None, downloaded: None };

@@ -13,7 +13,7 @@ use super::{Chunk, PipelineSummary};
 use crate::backend::origin::Origin;
 use crate::device::Device;
 use crate::error::{Error, Result, byte_size};
-use crate::layout::Layout;
+use crate::layout::{Layout, invalid};
 use crate::memory::DeviceBuffer;
 use crate::order::Region;
 use crate::transfer::{Endpoint, RouteChoice, Source};
@@ -86,7 +86,8 @@ impl<'a, T: Pod> FramePipeline<'a, T> {
     /// result has arrived, `deliver` gets the frame back, and that result. All calls are in order
     /// and on this thread.
     ///
-    /// An error from either closure ends the run, and drops the frames that are under way.
+    /// An error from either closure ends the run, and drops the frames that are under way. A frame that
+    /// doesn't fit its layout or the device ends it once those before it have been delivered.
     #[track_caller]
     pub fn run<F: AsRef<[T]>, U: Pod>(
         self,
@@ -141,8 +142,12 @@ where
         let berth = &mut self.berths[chunk % depth];
         let elements: &[T] = (**berth.frame.insert(Box::new(frame))).as_ref();
         let whole = elements.endpoint()?;
-        let picked =
-            if let Some(layout) = &layout { whole.laid_out(&layout.bytes)? } else { whole };
+        let picked = match &layout {
+            Some(layout) => {
+                whole.laid_out(&layout.bytes).map_err(|error| in_frame(chunk, error))?
+            }
+            None => whole,
+        };
         let input = Operand::new::<T>(Role::Input, &picked)?.routed(device, route);
 
         berth.result_len = output_len.unwrap_or(input.len);
@@ -182,6 +187,13 @@ where
             &mut self.berths[chunk % self.settings.depth];
         let frame = frame.take().expect("each chunk is loaded once and delivered once");
         (self.deliver)(*frame, &results[..*result_len])
+    }
+}
+
+fn in_frame(index: usize, error: Error) -> Error {
+    match error {
+        Error::InvalidLayout { problem } => invalid(format_args!("in frame {index}, {problem}")),
+        other => other,
     }
 }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::manifest::{Manifest, Part};
 use super::operand::{Operand, Role};
 use crate::error::{Error, Result};
-use crate::memory::ranges;
+
 use crate::order::Region;
 use crate::transfer::Route;
 
@@ -63,11 +63,18 @@ impl Plan {
             );
             return Err(Error::invalid("pipeline", problem));
         }
+        let rows = wishes.only_rows.clone().unwrap_or(0..all_rows);
+        if rows.start > rows.end || rows.end > all_rows {
+            let problem = format!(
+                "the rows {rows:?} don't lie within the operands' {all_rows}; give Pipeline::only_rows a range that does"
+            );
+            return Err(Error::invalid("pipeline", problem));
+        }
         let mut plan = Self {
             depth: wishes.depth.unwrap_or(DEPTH),
             berth_bytes: 0,
             all_rows,
-            rows: ranges::within(wishes.only_rows.clone().unwrap_or(0..all_rows), all_rows)?,
+            rows,
             halo: wishes.halo.min(all_rows),
             chunk_rows: 0,
             output_bytes: 0,

@@ -11,7 +11,8 @@ use super::Stream;
 use crate::backend::{Access, callback};
 use crate::device::Device;
 use crate::error::{Error, HandoverError, Result};
-use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut, ranges};
+use crate::layout::ranges;
+use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut};
 use crate::order::Use;
 
 /// Gives out the pointers of buffers for work on one stream. See [`Stream::with_raw`].

@@ -74,7 +74,7 @@ impl<'a> Endpoint<'a> {
     pub(crate) fn laid_out(self, layout: &'a ByteLayout) -> Result<Self> {
         if !matches!(self.form, Form::Flat) {
             return Err(invalid(format_args!(
-                "this memory has a shape of its own; crop that, or lay the layout over flat memory such as PitchedBuffer::padded"
+                "this memory has a shape of its own or is in pieces; lay the layout over flat memory, such as a slice or PitchedBuffer::padded"
             )));
         }
         let Range { start, end } = layout.span_within(self.span.len())?;
@@ -126,8 +126,8 @@ impl<'a> Endpoint<'a> {
 
 /// Memory that a copy can read: a reference to a slice, an array, a `Vec`, a boxed slice, a
 /// `PinnedBuffer`, a `Registered`, a `DeviceBuffer` or a `PitchedBuffer`; a view; a `Lent`; a
-/// [`Strided`](crate::Strided); or a [`Gather`](crate::Gather). With the feature `ndarray`, its views
-/// and references to its arrays too.
+/// [`Strided`](crate::Strided) or a [`Gather`](crate::Gather), or a reference to one. With the feature
+/// `ndarray`, its views and references to its arrays too.
 ///
 /// Host memory stays borrowed for `'host`. Device memory is borrowed only for the call.
 pub trait Source<'host, T: Pod> {
@@ -136,7 +136,8 @@ pub trait Source<'host, T: Pod> {
 }
 
 /// Memory that a copy can write: a mutable reference to what a [`Source`] refers to, an exclusive
-/// view, a `Lent`, a [`Strided`](crate::Strided), or a [`Scatter`](crate::Scatter).
+/// view, a `Lent`, or a [`Strided`](crate::Strided) or a [`Scatter`](crate::Scatter), by value or by
+/// mutable reference.
 ///
 /// Host memory stays borrowed for `'host`. Device memory is borrowed only for the call.
 pub trait Destination<'host, T: Pod> {

@@ -11,7 +11,7 @@ use bytemuck::Pod;
 use super::{Destination, Endpoint, Source};
 use crate::backend::SharedBackend;
 use crate::error::Result;
-use crate::memory::ranges;
+use crate::layout::ranges;
 use crate::order::Tracker;
 
 /// Host memory that copies may both read and write, from [`Scope::lend`](crate::Scope::lend).

@@ -2,53 +2,34 @@
 #![forbid(unsafe_code)]
 
 use bytemuck::Pod;
-use ndarray::{ArrayBase, ArrayView, ArrayViewMut, Data, DataMut, Dimension};
+use ndarray::{ArrayBase, ArrayRef, ArrayView, ArrayViewMut, Data, DataMut, Dimension};
 
 use super::endpoint::{Destination, Endpoint, Source};
 use crate::error::Result;
 use crate::layout::Layout;
 
-fn reading<T, S: Data<Elem = T>, D: Dimension>(array: &ArrayBase<S, D>) -> Result<Endpoint<'_>> {
+fn reading<T, D: Dimension>(array: &ArrayRef<T, D>) -> Result<Endpoint<'_>> {
     let layout = Layout::<T>::with_element_strides(array.shape(), array.strides())?;
     Ok(Endpoint::array(array.as_ptr().expose_provenance(), layout.bytes))
 }
 
-fn writing<T, S: DataMut<Elem = T>, D: Dimension>(
-    array: &mut ArrayBase<S, D>,
-) -> Result<Endpoint<'_>> {
-    // This comes first, since an array that shares its data gets its own here, with new strides.
-    let address = array.as_mut_ptr().expose_provenance();
+/// An array that shared its data has its own by now, as that is what `&mut ArrayRef` takes.
+fn writing<T, D: Dimension>(array: &mut ArrayRef<T, D>) -> Result<Endpoint<'_>> {
     let layout = Layout::<T>::with_element_strides(array.shape(), array.strides())?;
     layout.bytes.check_disjoint()?;
-    Ok(Endpoint::array(address, layout.bytes))
+    Ok(Endpoint::array(array.as_mut_ptr().expose_provenance(), layout.bytes))
 }
 
-impl<'host, 'view: 'host, T: Pod, D: Dimension> Source<'host, T> for ArrayView<'view, T, D> {
-    fn endpoint(&self) -> Result<Endpoint<'_>> {
-        reading(self)
-    }
+macro_rules! array_endpoints {
+    ($side:ident($receiver:ty) by $describe:ident: $($array:ty $(where S: $data:ident)?),*) => {$(
+        impl<'host, 'borrow: 'host, T: Pod, D: Dimension $(, S: $data<Elem = T>)?> $side<'host, T> for $array {
+            fn endpoint(self: $receiver) -> Result<Endpoint<'_>> {
+                $describe(self)
+            }
+        }
+    )*};
 }
-
-impl<'host, 'borrow: 'host, T: Pod, S: Data<Elem = T>, D: Dimension> Source<'host, T>
-    for &'borrow ArrayBase<S, D>
-{
-    fn endpoint(&self) -> Result<Endpoint<'_>> {
-        reading(self)
-    }
-}
-
-impl<'host, 'view: 'host, T: Pod, D: Dimension> Destination<'host, T>
-    for ArrayViewMut<'view, T, D>
-{
-    fn endpoint(&mut self) -> Result<Endpoint<'_>> {
-        writing(self)
-    }
-}
-
-impl<'host, 'borrow: 'host, T: Pod, S: DataMut<Elem = T>, D: Dimension> Destination<'host, T>
-    for &'borrow mut ArrayBase<S, D>
-{
-    fn endpoint(&mut self) -> Result<Endpoint<'_>> {
-        writing(self)
-    }
-}
+array_endpoints!(Source(&Self) by reading:
+    ArrayView<'borrow, T, D>, &'borrow ArrayRef<T, D>, &'borrow ArrayBase<S, D> where S: Data);
+array_endpoints!(Destination(&mut Self) by writing:
+    ArrayViewMut<'borrow, T, D>, &'borrow mut ArrayRef<T, D>, &'borrow mut ArrayBase<S, D> where S: DataMut);

@@ -70,7 +70,7 @@ impl<'a, T: Pod> Scatter<'a, T> {
 }
 
 macro_rules! scattered {
-    ($($name:ident: $side:ident($receiver:ty)),*) => {$(
+    ($($name:ident: $side:ident($receiver:ty) for $reference:ty),*) => {$(
         impl<T> $name<'_, T> {
             /// The number of elements in all slices together.
             pub fn len(&self) -> usize {
@@ -89,6 +89,12 @@ macro_rules! scattered {
             }
         }
 
+        impl<'host, 'borrow: 'host, T: Pod> $side<'host, T> for $reference {
+            fn endpoint(self: $receiver) -> Result<Endpoint<'_>> {
+                $side::<'host, T>::endpoint(*self)
+            }
+        }
+
         impl<T> fmt::Debug for $name<'_, T> {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 write!(f, "{}<{}>({})", stringify!($name), std::any::type_name::<T>(), self.len())
@@ -96,4 +102,7 @@ macro_rules! scattered {
         }
     )*};
 }
-scattered!(Gather: Source(&Self), Scatter: Destination(&mut Self));
+scattered!(
+    Gather: Source(&Self) for &'borrow Gather<'_, T>,
+    Scatter: Destination(&mut Self) for &'borrow mut Scatter<'_, T>
+);

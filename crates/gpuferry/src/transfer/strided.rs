@@ -49,6 +49,22 @@ impl<'host, T: Pod, M: Destination<'host, T>> Destination<'host, T> for Strided<
     }
 }
 
+impl<'host, 'borrow: 'host, T: Pod, M: Source<'host, T>> Source<'host, T>
+    for &'borrow Strided<M, T>
+{
+    fn endpoint(&self) -> Result<Endpoint<'_>> {
+        Source::endpoint(*self)
+    }
+}
+
+impl<'host, 'borrow: 'host, T: Pod, M: Destination<'host, T>> Destination<'host, T>
+    for &'borrow mut Strided<M, T>
+{
+    fn endpoint(&mut self) -> Result<Endpoint<'_>> {
+        Destination::endpoint(*self)
+    }
+}
+
 impl<T: Pod> PitchedBuffer<T> {
     /// The box with this range of indices on each axis, to copy from.
     pub fn crop(

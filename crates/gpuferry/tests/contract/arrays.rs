@@ -29,6 +29,10 @@ fn views_go_up_and_down(rig: &Rig) -> Result<()> {
         rig.stream.copy(&buffer, &mut result)?;
         assert_eq!(result, view);
 
+        result.fill(0);
+        rig.stream.copy(&rig.stream.upload(&*view)?, &mut *result)?;
+        assert_eq!(result, view);
+
         let copy = CopyKernel::new(&rig.device)?;
         result.fill(0);
         let pipeline = Pipeline::new(&rig.device).input(view).output(result.view_mut());

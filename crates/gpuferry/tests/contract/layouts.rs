@@ -17,6 +17,7 @@ crate::cases![
     pitched_buffers_have_aligned_rows,
     the_route_follows_width_and_kind_of_memory,
     scattered_pieces_agree_with_their_concatenation,
+    descriptions_serve_again_by_reference,
     empty_shapes_pass_through_every_call,
     bad_layouts_name_their_numbers,
     bad_copies_write_nothing,
@@ -179,6 +180,8 @@ fn views_of_a_layout_pick_the_right_elements(rig: &Rig) -> Result<()> {
     let on_device = rig.stream.upload(&values)?;
     for (layout, shape, expected) in [
         (whole.crop([1..2, 1..3, 2..4])?, &[1, 2, 2][..], &[18, 19, 22, 23][..]),
+        (whole.slice(2, 3..)?.slice(1, ..=1)?, &[2, 2, 1], &[3, 7, 15, 19]),
+        (whole.step(2, -4)?.select(2, 0)?.reshape([3, 2])?, &[3, 2], &[3, 7, 11, 15, 19, 23]),
         (whole.select(2, 1)?, &[2, 3], &[1, 5, 9, 13, 17, 21]),
         (whole.select(0, 1)?.step(0, 2)?.step(1, -3)?, &[2, 2], &[15, 12, 23, 20]),
         (whole.step(2, isize::MIN)?.step(1, 9)?.step(0, -1)?, &[2, 1, 1], &[15, 3]),
@@ -276,6 +279,18 @@ fn scattered_pieces_agree_with_their_concatenation(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
+fn descriptions_serve_again_by_reference(rig: &Rig) -> Result<()> {
+    let (mut pieces, mut matrix, values) = ([[0u8; 2]; 2], [0u8; 4], [[1, 2], [3, 4]]);
+    let (gather, mut scatter) = (Gather::new(&values), Scatter::new(&mut pieces));
+    let mut turned = Layout::contiguous([2, 2])?.transpose().over(&mut matrix[..]);
+    for _ in 0..2 {
+        rig.stream.copy(&rig.stream.upload(&gather)?, &mut turned)?;
+        rig.stream.copy(&rig.stream.upload(&turned)?, &mut scatter)?;
+    }
+    assert_eq!((pieces, matrix), (values, [1, 3, 2, 4]));
+    Ok(())
+}
+
 fn empty_shapes_pass_through_every_call(rig: &Rig) -> Result<()> {
     for (choice, shape) in CHOICES.into_iter().zip([&[0][..], &[3, 0, 5], &[2, 0], &[3, 0, 5]]) {
         let stream = rig.device.stream_builder().route(choice).build()?;
@@ -319,6 +334,8 @@ fn bad_layouts_name_their_numbers(rig: &Rig) -> Result<()> {
         (whole.step(2, 1), "no axis 2"),
         (whole.select(0, 4), "no index 4"),
         (whole.permute([1, 1]), "[1, 1] is no order"),
+        (whole.reshape([5, 5]), "has 24 elements but [5, 5] has 25"),
+        (whole.transpose().reshape([24]), "[6, 4] with byte strides [4, 24] can't become [24]"),
     ] {
         assert_error!(made, InvalidLayout, text);
     }
@@ -328,6 +345,7 @@ fn bad_layouts_name_their_numbers(rig: &Rig) -> Result<()> {
         "4611686018427387904"
     );
     assert_error!(rig.device.pitched_zeros::<u8>([huge, 1]), OutOfDeviceMemory);
+    assert_error!(whole.slice(1, 2..7), OutOfBounds, "2..7", "6");
     Ok(())
 }
 

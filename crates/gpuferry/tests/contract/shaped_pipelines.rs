@@ -148,7 +148,10 @@ fn bad_shapes_and_halos_name_their_numbers(rig: &Rig) -> Result<()> {
         "has 4"
     );
     assert_error!(run(shaped().input(&values[1..])), InvalidArgument, "23", "4 equal rows");
-    assert_error!(run(shaped().only_rows(2..5)), OutOfBounds, "2..5");
+    assert_error!(run(shaped().only_rows(2..5)), InvalidArgument, "rows 2..5", "4");
+    let (copy, mut result) = (CopyKernel::new(&rig.device)?, [0u8; 24]);
+    let with_halo = shaped().output(&mut result).halo(1).chunk_rows(2);
+    assert_error!(with_halo.run(|chunk| copy.launch(chunk)), InvalidArgument, "1 after");
     assert_error!(run(new().input(whole.over(&values[1..]))), InvalidLayout, "24", "23");
     assert_error!(run(new().in_place(&mut [0u8; 4]).halo(1)), InvalidArgument, "halo");
     assert_error!(run(new().input(&rig.device.zeros::<u8>(4)?)), InvalidArgument, "device memory");
@@ -217,7 +220,16 @@ fn frames_may_be_padded_and_change_their_size(rig: &Rig) -> Result<()> {
     let pinned = rig.device.pinned_from(&video[..10 * 64 * 256])?;
     let summary = padded().run(pinned.chunks(64 * 256), |chunk| copy.launch(chunk), check)?;
     assert_eq!((summary.chunks, summary.rows, summary.routes), (10, 640, vec![Route::Pinned; 2]));
-    assert_error!(padded().run([&video[..99]], |_| Ok(()), check), InvalidLayout, "99");
+    let (frames, mut delivered) = ([MIB, MIB, MIB, 99, MIB].map(|len| &video[..len]), 0);
+    let count =
+        |frame: &[u8], result: &[u32]| check(&frame[..64 * 256], result).map(|()| delivered += 1);
+    assert_error!(
+        padded().run(frames, |chunk| copy.launch(chunk), count),
+        InvalidLayout,
+        "frame 3",
+        "99"
+    );
+    assert_eq!(delivered, 3);
     assert_error!(padded().depth(0).run([&video[..]], |_| Ok(()), check), InvalidArgument, "depth");
     Ok(())
 }

@@ -1,5 +1,4 @@
 //! Checked parts of an array.
-#![forbid(unsafe_code)]
 
 use std::ops::{Bound, Range, RangeBounds};
 
