@@ -209,6 +209,8 @@ pub(crate) trait Backend: Send + Sync {
     /// Both sides are valid, no byte of the destination is in the block twice, and nothing conflicts
     /// with the copy until it has ended. That holds for ordinary memory too.
     unsafe fn copy(&self, direction: Direction, block: &Block, stream: StreamHandle) -> Result<()>;
+    /// Whether it has the kernel for `repack`.
+    fn can_repack(&self) -> bool;
     /// Copies any block that is not empty with a kernel, whose threads follow the block's order.
     /// Returns false, with nothing queued, if it can't reach a side in host memory.
     ///

@@ -5,8 +5,9 @@ use std::ops::Range;
 use super::bytes::{ByteLayout, PerAxis};
 use crate::error::Error;
 
-/// The most that the driver's pitched copies take.
-const LONGEST_PITCH: usize = i32::MAX as usize;
+/// The longest pitch that the driver's copies take. It states no limit on rows or layers, so they
+/// are held to this too.
+const DRIVER_LIMIT: usize = i32::MAX as usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Side {
@@ -203,16 +204,16 @@ impl Block {
     /// How many of the first axes one of the driver's 2D or 3D copies can take.
     #[inline]
     pub(crate) fn pitched_axes(&self) -> usize {
-        let is_pitch = |stride: isize| (self.run..=LONGEST_PITCH).contains(&(stride as usize));
-        let Some(rows) = self.axes.first().filter(|rows| rows.strides.into_iter().all(is_pitch))
-        else {
+        let fits = |axis: &&Axis, least: usize, units: [isize; 2]| {
+            let steps_well = |(stride, unit): (isize, isize)| {
+                stride % unit == 0 && (least..=DRIVER_LIMIT).contains(&((stride / unit) as usize))
+            };
+            axis.extent <= DRIVER_LIMIT && axis.strides.into_iter().zip(units).all(steps_well)
+        };
+        let Some(rows) = self.axes.first().filter(|rows| fits(rows, self.run, [1; 2])) else {
             return 0;
         };
-        let holds_whole_rows = |(&stride, pitch): (&isize, isize)| {
-            stride % pitch == 0 && stride / pitch >= rows.extent as isize
-        };
-        let are_layers = |axis: &&Axis| axis.strides.iter().zip(rows.strides).all(holds_whole_rows);
-        1 + self.axes.get(1).iter().filter(|axis| are_layers(axis)).count()
+        1 + self.axes.get(1).iter().filter(|layers| fits(layers, rows.extent, rows.strides)).count()
     }
 
     /// Whether one of the driver's copies takes it.
@@ -345,5 +346,7 @@ mod tests {
         assert_eq!(calls([0, 16, 4]), 3);
         assert_eq!(calls([96, -16, 4]), 15);
         assert_eq!(calls([6 << 31, 1 << 31, 4]), 15);
+        assert_eq!(calls([16 << 31, 16, 4]), 3);
+        assert!(!upload_of(Layout::pitched([1 << 31, 1], 8).unwrap()).is_pitched());
     }
 }

@@ -103,9 +103,12 @@ impl ByteLayout {
 
     /// From its lowest byte to its highest.
     pub(crate) fn span(&self) -> Range<usize> {
+        if self.element_bytes == 0 {
+            return 0..0;
+        }
         let mut span = self.offset..self.offset + self.element_bytes;
         for (&extent, &stride) in self.shape.iter().zip(&self.strides) {
-            if extent == 0 || self.element_bytes == 0 {
+            if extent == 0 {
                 return 0..0;
             }
             let reach = (extent - 1) * stride.unsigned_abs();
@@ -140,7 +143,7 @@ impl ByteLayout {
         let mut axes: PerAxis<_> = self.long_axes().collect();
         axes.sort_unstable_by_key(|(_, stride)| stride.unsigned_abs());
         let Some((stride, covered)) =
-            self.first_overlap(axes.into_iter()).filter(|_| self.len() > 0)
+            self.first_overlap(axes.into_iter()).filter(|_| !self.span().is_empty())
         else {
             return Ok(());
         };

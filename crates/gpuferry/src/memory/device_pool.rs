@@ -54,7 +54,18 @@ impl DevicePool {
         })
     }
 
+    /// If there is no room, it waits for the work on dropped buffers, and takes theirs.
     pub(crate) fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
+        match self.allocate_if_free(bytes) {
+            Err(Error::OutOfDeviceMemory { .. }) if bytes <= self.backend.info().total_memory => {
+                self.trim()?;
+                self.allocate_if_free(bytes)
+            }
+            other => other,
+        }
+    }
+
+    pub(crate) fn allocate_if_free(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
         callback::forbid()?;
         let memory = (bytes > 0).then(|| self.obtain(bytes)).transpose()?;
         let address = memory.as_ref().map_or(0, |memory| memory.address);
@@ -89,13 +100,7 @@ impl DevicePool {
     fn obtain(&self, bytes: usize) -> Result<Memory> {
         callback::catch_up();
         self.deferred.collect();
-        let address = match self.backend.allocate(bytes) {
-            Err(Error::OutOfDeviceMemory { .. }) if bytes <= self.backend.info().total_memory => {
-                self.trim()?;
-                self.backend.allocate(bytes)
-            }
-            other => other,
-        }?;
+        let address = self.backend.allocate(bytes)?;
         self.bytes_in_use.fetch_add(bytes, Ordering::Relaxed);
         Ok(Memory {
             address,

@@ -11,7 +11,7 @@ mod registered;
 mod view;
 
 pub use self::buffer::DeviceBuffer;
-pub(crate) use self::device_pool::DevicePool;
+pub(crate) use self::device_pool::{Allocation, DevicePool};
 pub(crate) use self::parked::Parked;
 pub use self::pinned::PinnedBuffer;
 pub(crate) use self::pinned_pool::{PinnedPool, Registration};

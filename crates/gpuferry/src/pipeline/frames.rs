@@ -160,7 +160,8 @@ where
         }
         if berth.results.len() < berth.result_len {
             // Doubling keeps frames that grow from filling the pinned pool with outgrown blocks.
-            berth.results = host_memory(device, berth.result_len.max(2 * berth.results.len()))?;
+            let doubled = berth.results.len().saturating_mul(2);
+            berth.results = host_memory(device, berth.result_len.max(doubled))?;
         }
         let result = Endpoint::writing(&mut berth.results[..berth.result_len]);
         let output = Operand::new::<U>(Role::Output, &result)?.routed(device, route);
@@ -169,7 +170,12 @@ where
         let parts = [(&input, output_bytes), (&output, 0)]
             .map(|(operand, offset)| Part::new(operand, 0..operand.len, region, offset));
         let first_row = self.rows;
-        self.rows += input.rows.unwrap_or(input.len);
+        self.rows = first_row.checked_add(input.rows.unwrap_or(input.len)).ok_or_else(|| {
+            invalid(format_args!(
+                "frame {chunk} takes the count of rows from {first_row} past {}; check the frames' shape",
+                usize::MAX
+            ))
+        })?;
         Ok(Some(Manifest {
             rows: first_row..self.rows,
             halo: [0; 2],

@@ -6,7 +6,6 @@ use std::ops::Range;
 use super::manifest::{Manifest, Part};
 use super::operand::{Operand, Role};
 use crate::error::{Error, Result};
-
 use crate::order::Region;
 use crate::transfer::Route;
 
@@ -100,11 +99,13 @@ impl Plan {
         };
         let row_bytes = operands.iter().map(|operand| self.row_bytes(operand));
         let (row_bytes, halo_bytes) = (row_bytes.fold(0, usize::saturating_add), bytes_of(0));
+        if row_bytes == 0 {
+            return self.rows.len();
+        }
         // Rather fewer berths than ones that hold little but halo.
         let berth = (budget / self.depth).max(halo_bytes.saturating_mul(2)).min(budget);
         let affordable =
-            berth.saturating_sub(halo_bytes).saturating_sub(operands.len() * ALIGNMENT)
-                / row_bytes.max(1);
+            berth.saturating_sub(halo_bytes).saturating_sub(operands.len() * ALIGNMENT) / row_bytes;
         let staged = operands.iter().any(|operand| operand.route == Route::Staged);
         let fixed_cost = if staged { STAGED_FIXED_COST_BYTES } else { FIXED_COST_BYTES };
         let best = best_chunk_rows(self.rows.len(), row_bytes, fixed_cost * operands.len())

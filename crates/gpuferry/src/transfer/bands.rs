@@ -11,7 +11,7 @@ use super::staging::{Pace, Ticket};
 use super::{RawCopy, Route, Transfer, enqueue};
 use crate::backend::{Access, Direction};
 use crate::error::Result;
-use crate::memory::DeviceBuffer;
+use crate::memory::Allocation;
 use crate::order::{Fence, Region};
 
 /// With less, a download keeps too few slots busy.
@@ -22,14 +22,15 @@ const BERTHS: usize = 3;
 pub(super) struct Bands<'a> {
     transfer: &'a Transfer<'a>,
     copy: RawCopy,
-    scratch: DeviceBuffer<u8>,
+    scratch: Allocation,
 }
 
 impl<'a> Bands<'a> {
     pub(super) fn new(transfer: &'a Transfer<'a>) -> Result<Self> {
         let copy = transfer.copy.in_host_order();
+        // Making room would wait for other streams, and staging can do without.
         let scratch =
-            DeviceBuffer::unwritten(transfer.means.memory, copy.bytes().min(BERTHS * BAND_BYTES))?;
+            transfer.means.memory.allocate_if_free(copy.bytes().min(BERTHS * BAND_BYTES))?;
         Ok(Self { transfer, copy, scratch })
     }
 
@@ -39,7 +40,7 @@ impl<'a> Bands<'a> {
     /// Both sides are valid, and nothing conflicts with the copy during the call.
     pub(super) unsafe fn run(&self) -> Result<bool> {
         let mut tickets = VecDeque::new();
-        // SAFETY: the caller's promise, and the tickets and the kernels end before this does.
+        // SAFETY: the caller's promise, and the tickets and the kernels end below, or in the drops of a panic.
         let moved = unsafe {
             match self.copy.direction {
                 Direction::Upload => self.upload(&mut tickets),
@@ -98,7 +99,7 @@ impl<'a> Bands<'a> {
     /// A band's bytes in the copy, and its berth in the scratch buffer.
     fn place(&self, band: usize) -> (Range<usize>, Region<'_>) {
         let range = band * BAND_BYTES..self.copy.bytes().min((band + 1) * BAND_BYTES);
-        let berth = self.scratch.elements().region.part(band % BERTHS * BAND_BYTES, range.len());
+        let berth = self.scratch.region().part(band % BERTHS * BAND_BYTES, range.len());
         (range, berth)
     }
 
@@ -123,6 +124,15 @@ impl<'a> Bands<'a> {
         queue.submit(&[berth.used(Access::Write)], |_, _| unsafe {
             enqueue(queue, &leg, Route::Repacked, self.transfer.urgency)
         })
+    }
+}
+
+impl Drop for Bands<'_> {
+    fn drop(&mut self) {
+        // Nothing tracks the kernels' use of the user's buffer.
+        if std::thread::panicking() {
+            let _ = self.transfer.means.express.drain();
+        }
     }
 }
 

@@ -62,6 +62,20 @@ pub(super) fn choose_way(
     copy: &RawCopy,
     circumstances: Circumstances,
 ) -> Way {
+    match best_way(backend, copy, circumstances) {
+        Way::Queued(Route::Repacked) | Way::InBands if !backend.can_repack() => {
+            if copy.direction == Direction::OnDevice {
+                Way::Queued(Route::OnDevice)
+            } else {
+                Way::Staged
+            }
+        }
+        way => way,
+    }
+}
+
+#[inline]
+fn best_way(backend: &dyn Backend, copy: &RawCopy, circumstances: Circumstances) -> Way {
     if copy.direction == Direction::OnDevice {
         return Way::Queued(on_device(
             copy.block(),

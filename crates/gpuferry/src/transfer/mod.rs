@@ -15,6 +15,8 @@ mod route;
 mod scattered;
 pub(crate) mod staging;
 mod strided;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 use std::sync::Arc;

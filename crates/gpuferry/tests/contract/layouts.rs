@@ -310,6 +310,9 @@ fn empty_shapes_pass_through_every_call(rig: &Rig) -> Result<()> {
     assert!(rig.stream.upload(corner.over(&[0u8; 6]))?.is_empty());
     let mut units = rig.device.pitched_zeros::<()>([3, 4])?;
     assert_eq!(rig.stream.copy(&[(); 12], &mut units)?.bytes, 0);
+    let crowded = Layout::with_byte_strides([3, 4], [1, 1])?;
+    assert_eq!(rig.stream.copy(&units, crowded.over(&mut [(); 12]))?.bytes, 0);
+    assert_eq!(rig.stream.upload(crowded.select(0, 2)?.select(0, 3)?.over(&[()]))?.len(), 1);
     Ok(())
 }
 

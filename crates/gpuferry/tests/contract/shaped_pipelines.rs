@@ -23,6 +23,7 @@ crate::cases![
     frames_come_back_in_order_from_a_source_that_is_held_back,
     frames_may_be_padded_and_change_their_size,
     a_failure_among_frames_leaves_nothing_running,
+    countless_empty_rows_neither_hang_nor_overflow,
 ];
 
 fn strided_operands_give_the_packed_result(rig: &Rig) -> Result<()> {
@@ -265,5 +266,16 @@ fn a_failure_among_frames_leaves_nothing_running(rig: &Rig) -> Result<()> {
         let stats = rig.device.memory_stats();
         assert_eq!((stats.device_in_use, stats.pinned_in_use), (0, 0));
     }
+    Ok(())
+}
+
+fn countless_empty_rows_neither_hang_nor_overflow(rig: &Rig) -> Result<()> {
+    let tall = Layout::<u8>::contiguous([isize::MAX as usize, 0])?;
+    assert_eq!(Pipeline::new(&rig.device).input(tall.over(&[])).run(|_| Ok(()))?.chunks, 1);
+    let frames = FramePipeline::new(&rig.device).layout(tall);
+    assert_error!(frames.run([[]; 3], |_| Ok(()), |_, _: &[u8]| Ok(())), InvalidLayout, "frame 2");
+    let units = [usize::MAX / 2 + 1, usize::MAX / 2 + 2].map(|len| &[(); usize::MAX][..len]);
+    let frames = FramePipeline::new(&rig.device).depth(1);
+    assert_error!(frames.run(units, |_| Ok(()), |_, _: &[()]| Ok(())), InvalidLayout, "frame 1");
     Ok(())
 }

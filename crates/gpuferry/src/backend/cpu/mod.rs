@@ -78,6 +78,8 @@ pub(crate) struct Cpu {
     memory: Memory,
     pinned: PinnedRanges,
     pin_limit: usize,
+    /// Tests clear it, to stand for a driver that can't compile PTX.
+    pub(crate) can_repack: bool,
 }
 
 impl Cpu {
@@ -94,6 +96,7 @@ impl Cpu {
             events: Mutex::default(),
             pinned: PinnedRanges::default(),
             pin_limit,
+            can_repack: true,
         }
     }
 
@@ -343,6 +346,10 @@ impl Backend for Cpu {
         debug_assert!(block.is_pitched(), "a GPU's driver would refuse {block:?}");
         // SAFETY: the caller's promise.
         unsafe { self.push_copy(direction, *block, stream) }
+    }
+
+    fn can_repack(&self) -> bool {
+        self.can_repack
     }
 
     unsafe fn repack(

@@ -282,6 +282,10 @@ impl Backend for Cuda {
         unsafe { copies::queue(self.context.driver, direction, block, stream.0) }
     }
 
+    fn can_repack(&self) -> bool {
+        self.repack_kernel.is_ok()
+    }
+
     unsafe fn repack(
         &self,
         direction: Direction,
