@@ -168,6 +168,10 @@ pub(crate) trait Backend: Send + Sync {
     fn destroy_event(&self, event: EventHandle);
     /// Waits that were queued earlier keep the event's earlier meaning.
     fn record_event(&self, event: EventHandle, stream: StreamHandle) -> Result<()>;
+    /// Records an event after all work on the device, that of other libraries too, if it can.
+    fn record_after_all(&self, _event: EventHandle) -> Result<bool> {
+        Ok(false)
+    }
     fn query_event(&self, event: EventHandle) -> Result<bool>;
     /// A query for housekeeping, which no work depends on. It may say no of an event that is complete.
     fn peek_event(&self, event: EventHandle) -> Result<bool> {

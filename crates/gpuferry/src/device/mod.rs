@@ -1,6 +1,8 @@
 //! A device, with its pools and its workers.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
+#[allow(unsafe_code, reason = "it declares two unsafe functions, and has no unsafe block")]
+mod allocate;
 mod builder;
 mod checks;
 mod panics;
@@ -10,21 +12,17 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use bytemuck::Pod;
 use parking_lot::Mutex;
 
 pub use self::builder::DeviceBuilder;
 pub(crate) use self::panics::CallbackPanics;
 pub use self::selector::DeviceSelector;
-use crate::backend::origin::Origin;
 use crate::backend::{SharedBackend, callback, cuda};
-use crate::error::{Error, HandoverError, Result};
+use crate::error::{Error, Result};
 use crate::info::DeviceInfo;
-use crate::memory::{
-    DeviceBuffer, DevicePool, Parked, PinnedBuffer, PinnedPool, PitchedBuffer, Registered,
-};
+use crate::memory::{DevicePool, PinnedPool};
 use crate::order::{Queue, SpareQueues};
-use crate::transfer::{self, staging::Stager};
+use crate::transfer::staging::Stager;
 
 /// An open GPU, or the CPU device. Clones share its pools and workers.
 ///
@@ -105,8 +103,14 @@ impl Device {
     /// Describes each visible GPU, in the order of their ordinals.
     /// If there is none, [`Error::NoGpu`] says why.
     pub fn list() -> Result<Vec<DeviceInfo>> {
+        (0..Self::count()?).map(cuda::describe).collect()
+    }
+
+    /// The number of visible GPUs. Unlike [`list`](Self::list), it opens none of them.
+    /// If there is none, [`Error::NoGpu`] says why.
+    pub fn count() -> Result<usize> {
         callback::forbid()?;
-        (0..cuda::device_count()?).map(cuda::describe).collect()
+        cuda::device_count()
     }
 
     /// What this device is and can do.
@@ -142,73 +146,6 @@ impl Device {
     pub(crate) fn after_wait(&self) -> Result<()> {
         self.shared.memory.tidy_fully();
         self.shared.backend.finish_frees()
-    }
-
-    /// Makes an attempt to pin, and another once the buffers of abandoned copies have come free.
-    fn pin<R>(&self, mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
-        self.shared.memory.tidy_fully();
-        let pinned = match attempt() {
-            Err(Error::PinnedBudgetExceeded { .. }) => {
-                self.shared.memory.release_guests().and_then(|()| attempt())
-            }
-            other => other,
-        };
-        self.shared.memory.outbox.empty();
-        pinned
-    }
-
-    /// Allocates `len` zeroed elements of device memory. On return every stream sees the zeros.
-    #[track_caller]
-    pub fn zeros<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
-        let _serving = Origin::caller(None).serve();
-        let mut buffer = DeviceBuffer::unwritten(&self.shared.memory, len)?;
-        transfer::fill(&self.shared.express, buffer.as_view_mut(), T::zeroed())?;
-        // Work through the raw pointer could not be ordered after a stream that the user never sees.
-        self.shared.express.synchronize().map(|()| buffer)
-    }
-
-    /// Allocates a zeroed array with aligned rows, such as `[height, width]` or
-    /// `[depth, height, width]` elements. On return every stream sees the zeros.
-    #[track_caller]
-    pub fn pitched_zeros<T: Pod>(&self, shape: impl AsRef<[usize]>) -> Result<PitchedBuffer<T>> {
-        let (layout, pitch_bytes, len) =
-            PitchedBuffer::plan(shape.as_ref(), self.info().pitch_alignment)?;
-        Ok(PitchedBuffer::new(self.zeros(len)?, layout, pitch_bytes))
-    }
-
-    /// Allocates `len` zeroed elements of pinned host memory.
-    pub fn pinned_zeros<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
-        self.pin(|| PinnedBuffer::zeros(&self.shared.pinned, len))
-    }
-
-    /// Copies a slice into new pinned host memory.
-    pub fn pinned_from<T: Pod>(&self, values: &[T]) -> Result<PinnedBuffer<T>> {
-        let mut buffer = self.pinned_zeros(values.len())?;
-        buffer.copy_from_slice(values);
-        Ok(buffer)
-    }
-
-    /// Pins a buffer of yours where it is, within the pinned budget, so that its copies are direct
-    /// and can be asynchronous. That takes longer than one staged copy, so it pays only with reuse.
-    ///
-    /// For borrowed memory, see [`Scope::register`](crate::Scope::register).
-    ///
-    /// ```
-    /// # let gpu = gpuferry::Device::auto()?;
-    /// let mut values = gpu.register(vec![0u32; 1000])?;
-    /// let stream = gpu.stream()?;
-    /// let report = stream.copy(&stream.upload(&[7; 1000])?, &mut values)?;
-    /// assert_eq!(report.route, gpuferry::Route::Pinned);
-    /// assert_eq!(values.into_inner()?, [7; 1000]);
-    /// # Ok::<(), gpuferry::Error>(())
-    /// ```
-    pub fn register<T: Pod, B: AsMut<[T]> + Send + 'static>(
-        &self,
-        buffer: B,
-    ) -> Result<Registered<T, B>, HandoverError<B>> {
-        let (Shared { pinned, memory, .. }, buffer) = (&*self.shared, Parked::new(buffer));
-        self.pin(|| Registered::new(pinned, &memory.outbox, &buffer))
-            .map_err(|error| HandoverError { error, buffer: Some(buffer.take()) })
     }
 
     /// How much memory this device holds now.

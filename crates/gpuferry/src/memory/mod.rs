@@ -14,7 +14,7 @@ pub use self::buffer::DeviceBuffer;
 pub(crate) use self::device_pool::{Allocation, DevicePool};
 pub(crate) use self::parked::Parked;
 pub use self::pinned::PinnedBuffer;
-pub(crate) use self::pinned_pool::{PinnedPool, Registration};
+pub(crate) use self::pinned_pool::{PinnedPool, Recycled, Registration};
 pub(crate) use self::pinned_range::PinnedRange;
 pub use self::pitched::PitchedBuffer;
 pub use self::registered::Registered;

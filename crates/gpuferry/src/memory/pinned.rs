@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::pinned_pool::PinnedPool;
+use super::pinned_pool::{PinnedPool, Recycled};
 use super::pinned_range::PinnedRange;
 use crate::error::{Result, byte_size};
 use crate::host::pages::PAGE;
@@ -26,10 +26,10 @@ pub struct PinnedBuffer<T> {
 }
 
 impl<T: Pod> PinnedBuffer<T> {
-    pub(crate) fn zeros(pool: &Arc<PinnedPool>, len: usize) -> Result<Self> {
+    pub(crate) fn new(pool: &Arc<PinnedPool>, len: usize, recycled: Recycled) -> Result<Self> {
         const { assert!(align_of::<T>() <= PAGE, "pinned memory is aligned to 4096 bytes at most") };
         let bytes = byte_size::<T>(len)?;
-        let block = (bytes > 0).then(|| pool.take(bytes)).transpose()?;
+        let block = (bytes > 0).then(|| pool.take(bytes, recycled)).transpose()?;
         Ok(Self { block, len, pool: pool.clone(), element: PhantomData })
     }
 

@@ -14,6 +14,13 @@ use crate::host::pages::{self, PAGE};
 /// An idle block serves a request that is smaller by at most this share.
 const SLACK_SHARE: usize = 8;
 
+/// How a block that has served before is handed out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Recycled {
+    Zeroed,
+    AsItIs,
+}
+
 pub(crate) struct PinnedPool {
     backend: SharedBackend,
     limit: usize,
@@ -55,17 +62,19 @@ impl PinnedPool {
         Self { backend, limit, threads, resizing: Mutex::default(), state: Mutex::default() }
     }
 
-    /// A block whose first `bytes` are zero. `bytes` is between 1 and `isize::MAX`.
-    pub(super) fn take(&self, bytes: usize) -> Result<PinnedRange> {
+    /// A block of at least `bytes`, which are zero if it is new. `bytes` is between 1 and `isize::MAX`.
+    pub(super) fn take(&self, bytes: usize, recycled: Recycled) -> Result<PinnedRange> {
         callback::forbid()?;
         let size = bytes.next_multiple_of(PAGE);
         let Some(block) = self.reuse(size) else {
             let _resizing = self.resizing.lock();
             return self.grow(size, || PinnedRange::allocate(&self.backend, size, self.threads));
         };
-        // SAFETY: the block is initialised, at least this long, and ours alone.
-        let recycled = unsafe { std::slice::from_raw_parts_mut(block.as_ptr(), bytes) };
-        pages::in_parallel(recycled, self.threads, |part| part.fill(0));
+        if recycled == Recycled::Zeroed {
+            // SAFETY: the block is initialised, at least this long, and ours alone.
+            let old = unsafe { std::slice::from_raw_parts_mut(block.as_ptr(), bytes) };
+            pages::in_parallel(old, self.threads, |part| part.fill(0));
+        }
         Ok(block)
     }
 

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use super::Stream;
 use crate::backend::{EventHandle, SharedBackend, callback, check_same_device};
+use crate::device::Device;
 use crate::error::Result;
 
 /// A point in a stream's work, and the time at which the device passes it.
 ///
-/// The only way to get one is [`Stream::record`], so there is no event that was never recorded.
+/// It comes from [`Stream::record`] or [`Device::record`], so there is none that was never recorded.
 pub struct Event {
     handle: EventHandle,
     backend: SharedBackend,
@@ -21,8 +22,7 @@ impl Stream {
     /// Marks the point after everything that is queued on this stream so far.
     pub fn record(&self) -> Result<Event> {
         let stream = self.queue.enter()?;
-        let backend = self.queue.backend().clone();
-        let event = Event { handle: backend.create_event(true)?, backend };
+        let event = Event::unrecorded(self.queue.backend())?;
         event.backend.record_event(event.handle, stream)?;
         Ok(event)
     }
@@ -34,7 +34,28 @@ impl Stream {
     }
 }
 
+impl Device {
+    /// Marks the point after everything that is queued on the device so far, by other libraries in
+    /// this process too. It shows when memory that they used on unknown streams is free.
+    ///
+    /// With a driver before CUDA 12.5, and on the CPU device, the call waits for that point. Like
+    /// [`synchronize`](Self::synchronize), it spoils any graph capture that is in progress.
+    pub fn record(&self) -> Result<Event> {
+        callback::forbid()?;
+        let event = Event::unrecorded(&self.shared.backend)?;
+        if !event.backend.record_after_all(event.handle)? {
+            event.backend.synchronize()?;
+            event.backend.record_event(event.handle, self.shared.express.handle())?;
+        }
+        Ok(event)
+    }
+}
+
 impl Event {
+    fn unrecorded(backend: &SharedBackend) -> Result<Self> {
+        Ok(Self { handle: backend.create_event(true)?, backend: backend.clone() })
+    }
+
     /// Whether the work before this point has ended. It doesn't wait.
     pub fn is_complete(&self) -> Result<bool> {
         callback::forbid()?;

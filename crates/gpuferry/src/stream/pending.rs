@@ -1,4 +1,4 @@
-//! Asynchronous copies of memory that is handed over.
+//! Asynchronous copies that need no scope: of memory that is handed over, or within the device.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use bytemuck::Pod;
 
 use super::Stream;
 use crate::backend::callback;
-use crate::error::{HandoverError, Result};
+use crate::error::{Error, HandoverError, Result};
 use crate::memory::Parked;
 use crate::order::Fence;
 use crate::transfer::{CopyReport, Destination, Source};
@@ -70,6 +70,24 @@ impl Stream {
             // SAFETY: as in `start_upload`.
             unsafe { transfer.start(&self.queue) }
         })
+    }
+
+    /// Queues a copy within the device, of any layout, and returns at once. Later uses of both sides
+    /// come after it, as after a launch.
+    #[track_caller]
+    pub fn start_copy<'a, T: Pod>(
+        &self,
+        source: impl Source<'a, T>,
+        mut destination: impl Destination<'a, T>,
+    ) -> Result<CopyReport> {
+        let _serving = self.serve();
+        let (source, destination) = (source.endpoint()?, destination.endpoint()?);
+        if !(source.on_device && destination.on_device) {
+            let problem = "a side is host memory; use start_upload, start_download or a scope";
+            return Err(Error::invalid("start_copy", problem));
+        }
+        // SAFETY: there is no host memory in it.
+        unsafe { self.plan(&source, &destination)?.start(&self.queue) }.map(|(report, _)| report)
     }
 
     /// Nothing touches, moves or drops the buffer from `start`'s return until its fence has ended.

@@ -9,6 +9,7 @@ crate::cases![
     views_cover_the_elements_that_slices_would,
     bad_views_name_their_numbers,
     new_buffers_never_show_old_bytes,
+    unwritten_pinned_memory_skips_the_zeroing,
     impossible_sizes_are_errors,
     pinned_sizes_are_not_rounded_up_far,
     the_pinned_pool_keeps_to_its_budget,
@@ -68,6 +69,13 @@ fn new_buffers_never_show_old_bytes(rig: &Rig) -> Result<()> {
         assert_same(&pinned, &vec![0; len]);
         assert_same(&rig.stream.download(&rig.device.zeros::<u8>(len)?)?, &vec![0; len]);
     }
+    Ok(())
+}
+
+fn unwritten_pinned_memory_skips_the_zeroing(rig: &Rig) -> Result<()> {
+    drop(rig.device.pinned_from(&[7u8; 100])?);
+    // SAFETY: the old bytes are this test's own.
+    assert_eq!(*unsafe { rig.device.pinned_unwritten::<u8>(100) }?, [7; 100]);
     Ok(())
 }
 

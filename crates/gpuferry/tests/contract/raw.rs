@@ -14,6 +14,7 @@ crate::cases![
     an_owner_that_holds_a_buffer_goes_with_the_device,
     a_stray_pointer_is_refused,
     new_zeros_are_ready_for_raw_work,
+    the_devices_event_follows_every_stream,
 ];
 
 fn raw_work_is_ordered_at_both_ends_even_if_it_fails(rig: &Rig) -> Result<()> {
@@ -106,5 +107,21 @@ fn new_zeros_are_ready_for_raw_work(rig: &Rig) -> Result<()> {
     // SAFETY: nothing is pending on a new buffer, and the download is on the same stream.
     unsafe { rig.launch_raw_affine(&rig.stream, end.device_ptr(), 9) }?;
     assert_same(&rig.stream.download(end)?, &tripled(&[0; 9]));
+    Ok(())
+}
+
+fn the_devices_event_follows_every_stream(rig: &Rig) -> Result<()> {
+    rig.on_each_kind(|stream| {
+        rig.delay(stream)?;
+        let delayed = stream.record()?;
+        rig.device.record()?.synchronize()?;
+        assert!(delayed.is_complete()?);
+        Ok(())
+    })?;
+    if rig.device.info().driver_version.is_some_and(|v| (v.major, v.minor) >= (12, 5)) {
+        let gate = rig.gate(&rig.stream)?;
+        let is_complete = rig.device.record()?.is_complete()?;
+        assert!(!(gate.open() && is_complete));
+    }
     Ok(())
 }

@@ -3,12 +3,13 @@
 use gpuferry::{Layout, Result, Route};
 
 use crate::placement::{CHOICES, host};
-use crate::rig::{Rig, assert_same, random};
+use crate::rig::{Rig, assert_error, assert_same, random};
 
 crate::cases![
     every_route_comes_after_pending_work_and_before_later_work,
     pinned_memory_of_any_layout_is_queued_at_once,
     a_stalled_repacking_holds_up_nobody,
+    a_copy_within_the_device_needs_no_scope,
 ];
 
 const SHAPE: [usize; 2] = [1500, 200];
@@ -78,5 +79,23 @@ fn a_stalled_repacking_holds_up_nobody(rig: &Rig) -> Result<()> {
         held.join().unwrap().map(|report| assert_eq!(report.route, Route::Repacked))
     })?;
     assert_same(&stalled.download(&late)?, &expected);
+    Ok(())
+}
+
+fn a_copy_within_the_device_needs_no_scope(rig: &Rig) -> Result<()> {
+    let (values, transposed) = (random::<u32>(LEN, 4), Layout::contiguous(SHAPE)?.transpose());
+    let (source, other) = (rig.stream.upload(&values)?, rig.device.stream()?);
+    // SAFETY: the copy writes all of it.
+    let mut result = unsafe { rig.device.unwritten(LEN) }?;
+    assert_error!(rig.stream.start_copy(&values, &mut result), InvalidArgument, "host memory");
+    let gate = rig.gate(&rig.stream)?;
+    rig.stream.start_copy(transposed.over(&source), &mut result)?;
+    drop(source);
+    let _successor = other.upload(&vec![0u32; LEN])?;
+    gate.open();
+    assert_same(
+        &other.download(&result)?,
+        &other.download(&other.upload(transposed.over(&values))?)?,
+    );
     Ok(())
 }

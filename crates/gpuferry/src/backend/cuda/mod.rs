@@ -180,6 +180,15 @@ impl Backend for Cuda {
         unsafe { in_context!(self, cuEventRecord(event.0, stream.0)) }
     }
 
+    fn record_after_all(&self, event: EventHandle) -> Result<bool> {
+        let (driver, _current) = (self.context.driver, self.context.enter()?);
+        let Some(record) = driver.cuCtxRecordEvent else { return Ok(false) };
+        // SAFETY: both handles are live.
+        driver
+            .check("cuCtxRecordEvent", unsafe { record(self.context.handle, event.0) })
+            .map(|()| true)
+    }
+
     fn query_event(&self, event: EventHandle) -> Result<bool> {
         let (driver, _current) = (self.context.driver, self.context.enter()?);
         // SAFETY: the handle is live.

@@ -212,4 +212,6 @@ entry_points!(Driver {
 } optional {
     // CUDA 12.4 and later.
     cuFuncGetParamInfo(Handle, usize, *mut usize, *mut usize);
+    // CUDA 12.5 and later.
+    cuCtxRecordEvent(Handle, Handle);
 });

@@ -1,0 +1,96 @@
+//! The calls that give out memory.
+
+use bytemuck::Pod;
+
+use super::{Device, Shared};
+use crate::backend::origin::Origin;
+use crate::error::{Error, HandoverError, Result};
+use crate::memory::{DeviceBuffer, Parked, PinnedBuffer, PitchedBuffer, Recycled, Registered};
+use crate::transfer;
+
+impl Device {
+    /// Makes an attempt to pin, and another once the buffers of abandoned copies have come free.
+    fn pin<R>(&self, mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
+        self.shared.memory.tidy_fully();
+        let pinned = match attempt() {
+            Err(Error::PinnedBudgetExceeded { .. }) => {
+                self.shared.memory.release_guests().and_then(|()| attempt())
+            }
+            other => other,
+        };
+        self.shared.memory.outbox.empty();
+        pinned
+    }
+
+    /// Allocates `len` zeroed elements of device memory. On return every stream sees the zeros.
+    #[track_caller]
+    pub fn zeros<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        let _serving = Origin::caller(None).serve();
+        let mut buffer = DeviceBuffer::unwritten(&self.shared.memory, len)?;
+        transfer::fill(&self.shared.express, buffer.as_view_mut(), T::zeroed())?;
+        // Work through the raw pointer could not be ordered after a stream that the user never sees.
+        self.shared.express.synchronize().map(|()| buffer)
+    }
+
+    /// Like [`zeros`](Self::zeros), without the time that zeroing takes.
+    ///
+    /// # Safety
+    /// The elements hold whatever the memory held before. Write each before you let anyone read it.
+    #[track_caller]
+    pub unsafe fn unwritten<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        let _serving = Origin::caller(None).serve();
+        DeviceBuffer::unwritten(&self.shared.memory, len)
+    }
+
+    /// Allocates a zeroed array with aligned rows, such as `[height, width]` or
+    /// `[depth, height, width]` elements. On return every stream sees the zeros.
+    #[track_caller]
+    pub fn pitched_zeros<T: Pod>(&self, shape: impl AsRef<[usize]>) -> Result<PitchedBuffer<T>> {
+        let (layout, pitch_bytes, len) =
+            PitchedBuffer::plan(shape.as_ref(), self.info().pitch_alignment)?;
+        Ok(PitchedBuffer::new(self.zeros(len)?, layout, pitch_bytes))
+    }
+
+    /// Allocates `len` zeroed elements of pinned host memory.
+    pub fn pinned_zeros<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
+        self.pin(|| PinnedBuffer::new(&self.shared.pinned, len, Recycled::Zeroed))
+    }
+
+    /// Like [`pinned_zeros`](Self::pinned_zeros), without zeroing, which takes as long as a download.
+    ///
+    /// # Safety
+    /// As for [`unwritten`](Self::unwritten).
+    pub unsafe fn pinned_unwritten<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
+        self.pin(|| PinnedBuffer::new(&self.shared.pinned, len, Recycled::AsItIs))
+    }
+
+    /// Copies a slice into new pinned host memory.
+    pub fn pinned_from<T: Pod>(&self, values: &[T]) -> Result<PinnedBuffer<T>> {
+        let mut buffer = self.pinned_zeros(values.len())?;
+        buffer.copy_from_slice(values);
+        Ok(buffer)
+    }
+
+    /// Pins a buffer of yours where it is, within the pinned budget, so that its copies are direct
+    /// and can be asynchronous. That takes longer than one staged copy, so it pays only with reuse.
+    ///
+    /// For borrowed memory, see [`Scope::register`](crate::Scope::register).
+    ///
+    /// ```
+    /// # let gpu = gpuferry::Device::auto()?;
+    /// let mut values = gpu.register(vec![0u32; 1000])?;
+    /// let stream = gpu.stream()?;
+    /// let report = stream.copy(&stream.upload(&[7; 1000])?, &mut values)?;
+    /// assert_eq!(report.route, gpuferry::Route::Pinned);
+    /// assert_eq!(values.into_inner()?, [7; 1000]);
+    /// # Ok::<(), gpuferry::Error>(())
+    /// ```
+    pub fn register<T: Pod, B: AsMut<[T]> + Send + 'static>(
+        &self,
+        buffer: B,
+    ) -> Result<Registered<T, B>, HandoverError<B>> {
+        let (Shared { pinned, memory, .. }, buffer) = (&*self.shared, Parked::new(buffer));
+        self.pin(|| Registered::new(pinned, &memory.outbox, &buffer))
+            .map_err(|error| HandoverError { error, buffer: Some(buffer.take()) })
+    }
+}
