@@ -90,7 +90,7 @@ def regions(runner: Runner, path: Path) -> Iterator[Outcome]:
         if text.count(",") >= array.ndim:
             continue
         for rows in CHUNK_ROWS:
-            options = [path, "--region", text, *(["--chunk-rows", str(rows)] if rows else [])]
+            options = [str(path), "--region", text, *(["--chunk-rows", str(rows)] if rows else [])]
             name = f"{path.name}[{text}] by {rows}"
             yield f"copy {name}", runner.gives(array[index], "copy", *options)
             if array.dtype.kind != "b":

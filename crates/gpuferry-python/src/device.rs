@@ -1,0 +1,100 @@
+//! An open device.
+
+use std::sync::Arc;
+
+use gpuferry::{DeviceSelector, Error};
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict};
+
+use crate::error::Result;
+use crate::process::Local;
+use crate::quarantine::Quarantine;
+use crate::stream::Event;
+
+/// The base of `gpuferry.Device`.
+#[pyclass(frozen, subclass, module = "gpuferry._native")]
+pub(crate) struct Device {
+    inner: Local<gpuferry::Device>,
+    pub(crate) quarantine: Arc<Quarantine>,
+    /// The GPU's number, or None for the CPU device.
+    #[pyo3(get)]
+    pub(crate) ordinal: Option<usize>,
+    /// The device's name, such as "NVIDIA H100 80GB HBM3".
+    #[pyo3(get)]
+    name: String,
+}
+
+impl Device {
+    pub(crate) fn inner(&self) -> Result<&gpuferry::Device> {
+        self.inner.get()
+    }
+}
+
+#[pymethods]
+impl Device {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        ordinal: Option<usize>,
+        workers: Option<usize>,
+        pinned_budget: Option<usize>,
+    ) -> Result<Self> {
+        let mut builder = gpuferry::Device::builder();
+        if let Some(workers) = workers {
+            builder = builder.workers(workers);
+        }
+        if let Some(bytes) = pinned_budget {
+            builder = builder.pinned_budget(bytes);
+        }
+        let selector = ordinal.map_or(DeviceSelector::Cpu, DeviceSelector::Cuda);
+        let device = py.detach(|| builder.open(selector))?;
+        let name = device.info().name.clone();
+        Ok(Self { inner: Local::new(device), quarantine: Arc::default(), ordinal, name })
+    }
+
+    /// Releases the memory that other libraries are known to have let go, and returns whether
+    /// enough of the rest is waiting for a mark.
+    fn _release(&self) -> Result<bool> {
+        self.inner()?;
+        self.quarantine.release();
+        Ok(self.quarantine.wants_mark())
+    }
+
+    fn _mark(&self, py: Python<'_>, wait: bool) -> Result<()> {
+        let device = self.inner()?;
+        Ok(py.detach(|| self.quarantine.mark(device, wait))?)
+    }
+
+    fn _record(&self, py: Python<'_>) -> Result<Event> {
+        let device = self.inner()?;
+        Ok(py.detach(|| device.record())?.into())
+    }
+
+    fn _trim(&self, py: Python<'_>) -> Result<()> {
+        let device = self.inner()?;
+        Ok(py.detach(|| device.trim())?)
+    }
+
+    fn _memory_stats<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
+        let stats = self.inner()?.memory_stats();
+        let fields = [
+            ("device_in_use", stats.device_in_use),
+            ("pinned_budget", stats.pinned_budget),
+            ("pinned_in_use", stats.pinned_in_use),
+            ("pinned_idle", stats.pinned_idle),
+            ("staging_reserved", stats.staging_reserved),
+            ("staging_pinned", stats.staging_pinned),
+            ("staging_refusals", stats.staging_refusals),
+        ];
+        Ok(fields.into_py_dict(py)?)
+    }
+}
+
+/// The number of GPUs, and why there is none.
+#[pyfunction]
+pub(crate) fn gpu_count(py: Python<'_>) -> Result<(usize, Option<String>)> {
+    match py.detach(gpuferry::Device::count) {
+        Err(reason @ Error::NoGpu { .. }) => Ok((0, Some(reason.to_string()))),
+        count => Ok((count?, None)),
+    }
+}

@@ -1,0 +1,38 @@
+//! `gpuferry._native`: the library's calls on Python's arrays. The package in `python/gpuferry`
+//! checks the arguments, knows the other libraries, and is the only caller.
+
+mod array;
+mod copy;
+mod device;
+mod dlpack;
+mod error;
+mod pairing;
+mod pinned;
+mod pipeline;
+mod process;
+mod quarantine;
+mod stream;
+mod upload;
+mod view;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        array::DeviceArray,
+        copy::{copy, start_copy},
+        device::{Device, gpu_count},
+        dlpack::import_dlpack,
+        pinned::PinnedMemory,
+        pipeline::{fits_pipeline, run_pipeline},
+        process::note_fork,
+        stream::{Event, Stream},
+        upload::{duplicate, upload},
+        view::View,
+    };
+
+    #[pymodule_export]
+    const PIPELINE_DEPTH: usize = crate::pipeline::DEPTH;
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,139 @@
+//! Streams and events, whose waits Ctrl-C can end.
+
+use std::time::{Duration, Instant};
+
+use gpuferry::Priority;
+use pyo3::prelude::*;
+
+use crate::device::Device;
+use crate::error::Result;
+use crate::process::Local;
+
+const BETWEEN_SIGNAL_CHECKS: Duration = Duration::from_millis(50);
+/// A longer wait sleeps between its queries, for a hundredth of its time so far.
+const LONGEST_SPIN: Duration = Duration::from_millis(5);
+
+/// The base of `gpuferry.Stream`, and by itself another library's stream.
+#[pyclass(frozen, subclass, module = "gpuferry._native")]
+pub(crate) struct Stream {
+    inner: Local<gpuferry::Stream>,
+    /// The device that it runs on.
+    #[pyo3(get)]
+    pub(crate) device: Py<Device>,
+}
+
+impl Stream {
+    pub(crate) fn inner(&self) -> Result<&gpuferry::Stream> {
+        self.inner.get()
+    }
+
+    /// Waits for the work so far. Unlike `synchronize`, it may leave a blocking stream's turn with
+    /// the legacy one to the next copy.
+    pub(crate) fn catch_up(&self, py: Python<'_>) -> Result<()> {
+        if self.is_idle()? { Ok(()) } else { self.synchronize(py) }
+    }
+}
+
+#[pymethods]
+impl Stream {
+    /// Without a level it has the highest priority.
+    #[new]
+    fn new(device: Py<Device>, level: Option<i32>) -> Result<Self> {
+        let builder = device.get().inner()?.stream_builder();
+        let inner = builder.priority(level.map_or(Priority::High, Priority::Level)).build()?;
+        Ok(Self { inner: Local::new(inner), device })
+    }
+
+    /// The caller keeps the handle live for as long as it uses the result.
+    #[staticmethod]
+    fn _borrow(device: Py<Device>, handle: usize) -> Result<Self> {
+        let raw = std::ptr::with_exposed_provenance_mut(handle);
+        // SAFETY: the package borrows a stream only for a call that was given it, or in which it is
+        // another library's current one.
+        let inner = unsafe { device.get().inner()?.foreign_stream(raw) }?;
+        Ok(Self { inner: Local::new(inner), device })
+    }
+
+    /// The `cudaStream_t`, as an integer. It is valid while this object lives.
+    #[getter]
+    fn handle(&self) -> Result<usize> {
+        Ok(self.inner()?.as_raw().expose_provenance())
+    }
+
+    /// The priority of its kernels, where lower is more urgent. None if the device has none.
+    #[getter]
+    fn priority(&self) -> Result<Option<i32>> {
+        Ok(self.inner()?.priority())
+    }
+
+    /// Whether all its work has ended. It doesn't wait.
+    pub(crate) fn is_idle(&self) -> Result<bool> {
+        Ok(self.inner()?.is_idle()?)
+    }
+
+    /// Waits for its work so far.
+    fn synchronize(&self, py: Python<'_>) -> Result<()> {
+        self.record()?.synchronize(py)
+    }
+
+    /// Marks the point after its work so far.
+    fn record(&self) -> Result<Event> {
+        Ok(self.inner()?.record()?.into())
+    }
+
+    /// Holds its later work back until `event` is complete. The caller doesn't wait.
+    fn wait(&self, event: &Event) -> Result<()> {
+        Ok(self.inner()?.wait(event.0.get()?)?)
+    }
+}
+
+/// A point in a stream's work, from `Stream.record`.
+#[pyclass(frozen, module = "gpuferry")]
+pub(crate) struct Event(Local<gpuferry::Event>);
+
+impl From<gpuferry::Event> for Event {
+    fn from(event: gpuferry::Event) -> Self {
+        Self(Local::new(event))
+    }
+}
+
+#[pymethods]
+impl Event {
+    /// The `cudaEvent_t`, as an integer. It is valid while this object lives.
+    #[getter]
+    fn handle(&self) -> Result<usize> {
+        Ok(self.0.get()?.as_raw().expose_provenance())
+    }
+
+    /// Whether the work before it has ended. It doesn't wait.
+    fn is_complete(&self) -> Result<bool> {
+        Ok(self.0.get()?.is_complete()?)
+    }
+
+    /// Waits for the work before it.
+    fn synchronize(&self, py: Python<'_>) -> Result<()> {
+        let (event, started) = (self.0.get()?, Instant::now());
+        let wait_a_while = || -> gpuferry::Result<bool> {
+            let checked = Instant::now();
+            while !event.is_complete()? {
+                match started.elapsed() {
+                    _ if checked.elapsed() > BETWEEN_SIGNAL_CHECKS => return Ok(false),
+                    waited if waited < LONGEST_SPIN => std::thread::yield_now(),
+                    waited => std::thread::sleep((waited / 100).min(LONGEST_SPIN)),
+                }
+            }
+            Ok(true)
+        };
+        while !py.detach(wait_a_while)? {
+            py.check_signals()?;
+        }
+        Ok(())
+    }
+
+    /// Waits for both events, and returns the device's time between them in seconds.
+    fn elapsed_since(&self, py: Python<'_>, earlier: &Self) -> Result<f64> {
+        earlier.synchronize(py)?;
+        self.synchronize(py)?;
+        Ok(self.0.get()?.elapsed_since(earlier.0.get()?)?.as_secs_f64())
+    }
+}

@@ -1,0 +1,68 @@
+"""Moves arrays to and from an NVIDIA GPU at the speed of the link.
+
+    on_gpu = gpuferry.to_device(x, using="torch")    # for torch.from_numpy(x).cuda()
+    y = gpuferry.to_host(on_gpu)                     # for on_gpu.cpu().numpy()
+
+`map_chunks` takes arrays of any size through a function on the GPU, and `prefetch` uploads the
+next batches while you work on this one. With no GPU, all of it runs on a CPU device.
+"""
+
+from gpuferry import _native
+from gpuferry._chunks import map_chunks
+from gpuferry._device import Device, MemoryStats, device_count, get_device, set_device, trim
+from gpuferry._errors import (
+    ArgumentError,
+    ArrayTypeError,
+    DeviceError,
+    DeviceLostError,
+    Error,
+    ExportError,
+    ForkError,
+    LibraryError,
+    NoDeviceError,
+    NoGpuWarning,
+    OutOfMemoryError,
+    StreamCapturedError,
+)
+from gpuferry._native import DeviceArray, Event
+from gpuferry._pinned import pinned_empty
+from gpuferry._prefetch import Prefetcher, prefetch
+from gpuferry._stream import Stream
+from gpuferry._transfer import to_device, to_host
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "ArgumentError",
+    "ArrayTypeError",
+    "Device",
+    "DeviceArray",
+    "DeviceError",
+    "DeviceLostError",
+    "Error",
+    "Event",
+    "ExportError",
+    "ForkError",
+    "LibraryError",
+    "MemoryStats",
+    "NoDeviceError",
+    "NoGpuWarning",
+    "OutOfMemoryError",
+    "Prefetcher",
+    "Stream",
+    "StreamCapturedError",
+    "device_count",
+    "get_device",
+    "map_chunks",
+    "pinned_empty",
+    "prefetch",
+    "set_device",
+    "to_device",
+    "to_host",
+    "trim",
+]
+
+# Tracebacks, reprs and pickles then name the public module.
+for _name in __all__:
+    if globals()[_name].__module__ != __name__:
+        globals()[_name].__module__ = __name__

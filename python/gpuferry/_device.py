@@ -1,0 +1,239 @@
+"""Devices, and the choice among them."""
+
+import dataclasses
+import functools
+import os
+import sys
+import threading
+import warnings
+from types import FrameType
+from typing import Any, Self
+
+from gpuferry import _native, _peers
+from gpuferry._errors import (
+    ArgumentError,
+    ForkError,
+    NoGpuWarning,
+    StreamCapturedError,
+    whole_number,
+)
+
+_VARIABLE = "GPUFERRY_DEVICE"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MemoryStats:
+    """How much memory a device holds, in bytes. What other libraries may still use is in use."""
+
+    device_in_use: int
+    pinned_budget: int
+    """The limit on the sum of `pinned_in_use`, `pinned_idle` and `staging_reserved`."""
+    pinned_in_use: int
+    pinned_idle: int
+    staging_reserved: int
+    staging_pinned: int
+    staging_refusals: int
+    """How often staging was refused pinned memory, and went on more slowly without."""
+
+
+class Device(_native.Device):
+    """A GPU, or the CPU device, with its pools and its copying threads.
+
+    `which` is a GPU's number, "cuda:1", "cpu", a `torch.device`, a `cupy.cuda.Device`, or "auto"
+    for GPU 0 or else the CPU device. Equal choices give the same object, unless you cap the threads
+    with `workers` or the bytes of pinned memory with `pinned_budget`: that opens a device with
+    pools of its own, which is best done once.
+    """
+
+    _threads: threading.local
+
+    def __new__(
+        cls, which: Any = "auto", *, workers: int | None = None, pinned_budget: int | None = None
+    ) -> Self:
+        is_shared = workers is None and pinned_budget is None
+        if is_shared and isinstance(which, cls):
+            return which
+        ordinal = _ordinal(which)
+        if is_shared and ordinal in _process.shared:
+            return _process.shared[ordinal]  # type: ignore[return-value]
+        if ordinal is not None:
+            _process.claim_driver()
+        device = super().__new__(
+            cls,
+            ordinal,
+            None if workers is None else whole_number("workers", workers, 1),
+            None if pinned_budget is None else whole_number("pinned_budget", pinned_budget, 0),
+        )
+        device._threads = threading.local()
+        return _process.shared.setdefault(ordinal, device) if is_shared else device  # type: ignore[return-value]
+
+    def __str__(self) -> str:
+        return "cpu" if self.ordinal is None else f"cuda:{self.ordinal}"
+
+    def __repr__(self) -> str:
+        return f"<gpuferry.Device {self}, {self.name}>"
+
+    def memory_stats(self) -> MemoryStats:
+        """How much memory it holds now."""
+        return MemoryStats(**self._memory_stats())
+
+    def synchronize(self) -> None:
+        """Waits for all work on the device, that of other libraries too."""
+        self._check_no_capture()
+        self._record().synchronize()
+
+    def trim(self) -> None:
+        """Waits for the device, and gives its idle device memory and pinned memory back."""
+        self.synchronize()
+        self._mark(True)
+        self._trim()
+
+    def _own_stream(self) -> _native.Stream:
+        """This thread's, so that no thread waits for what another is waiting for."""
+        try:
+            return self._threads.stream  # type: ignore[no-any-return]
+        except AttributeError:
+            stream = self._threads.stream = _native.Stream(self, 0)
+            return stream
+
+    def _borrow(self, handle: int) -> _native.Stream:
+        return _native.Stream._borrow(self, handle)
+
+    def _check_no_capture(self) -> None:
+        if self.ordinal is not None:
+            for handle in _peers.streams_that_may_capture(self.ordinal):
+                self._borrow(handle).is_idle()
+
+    def _reclaim(self) -> None:
+        """Takes back what other libraries have let go. Only the user's own threads may call it."""
+        if self._release():
+            try:
+                self._check_no_capture()
+            except StreamCapturedError:
+                return
+            self._mark(False)
+
+
+class _Process:
+    """What a forked child has to forget."""
+
+    def __init__(self) -> None:
+        self.shared: dict[int | None, Device] = {}
+        self.chosen: Device | None = None
+        self.driver_owner: int | None = None
+        self.has_warned = False
+
+    def claim_driver(self) -> None:
+        if self.driver_owner not in (None, os.getpid()):
+            raise ForkError(
+                "the GPU was in use before this process was forked; start processes with the "
+                "`spawn` method, or move the data in the parent"
+            )
+        if _gpus()[0] > 0:
+            self.driver_owner = os.getpid()
+
+    def after_fork(self) -> None:
+        _native.note_fork()
+        self.shared = {}
+
+
+_process = _Process()
+os.register_at_fork(after_in_child=_process.after_fork)
+_gpus = functools.cache(_native.gpu_count)
+
+
+def device_count() -> int:
+    """The number of usable GPUs."""
+    count = _gpus()[0]
+    if count > 0 and _process.driver_owner is None:
+        _process.claim_driver()
+    return count
+
+
+def set_device(which: Any) -> None:
+    """Chooses the default device for the whole process. It takes what `Device` takes, or None to
+    leave the choice to GPUFERRY_DEVICE again."""
+    _process.chosen = None if which is None else Device(which)
+
+
+def get_device() -> Device:
+    """The default device: that of `set_device`, or of GPUFERRY_DEVICE, or else `Device("auto")`."""
+    return chosen_device() or Device("auto")
+
+
+def trim(device: Any = None) -> None:
+    """Gives idle memory back to the system, on one device or on the default and all shared ones.
+
+    It waits for all work on them. Call it when another library runs short of memory.
+    """
+    opened = {*_process.shared.values(), _process.chosen} if device is None else {Device(device)}
+    for each in opened:
+        if each is not None:
+            each.trim()
+
+
+def chosen_device() -> Device | None:
+    """The default device, unless the choice is left to us."""
+    if _process.chosen is not None:
+        return _process.chosen
+    named = _from_environment()
+    return None if named is None else Device(named)
+
+
+def device_at(ordinal: int | None) -> Device:
+    """The device for memory on this GPU, or on the CPU device."""
+    chosen = _process.chosen
+    if chosen is not None and chosen.ordinal == ordinal:
+        return chosen
+    return _process.shared.get(ordinal) or Device("cpu" if ordinal is None else ordinal)
+
+
+@functools.cache
+def _from_environment() -> int | str | None:
+    text = os.environ.get(_VARIABLE, "").strip().lower()
+    if text in ("", "auto"):
+        return None
+    ordinal = _ordinal(text, _VARIABLE)
+    return "cpu" if ordinal is None else ordinal
+
+
+def _ordinal(which: Any, name: str = "device") -> int | None:
+    if type(which) is int:
+        return whole_number(name, which, 0)
+    if isinstance(which, Device):
+        return which.ordinal
+    # PyTorch's devices print as "cuda:1", and CuPy's have an id.
+    text = str(getattr(which, "id", which)).strip().lower()
+    if text == "auto":
+        return 0 if _has_gpu_or_warn() else None
+    if text == "cpu":
+        return None
+    if text == "cuda":
+        torch = sys.modules.get("torch")
+        return torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
+    number = text.removeprefix("cuda:")
+    if not (number.isascii() and number.isdigit() and len(number) < 10):
+        raise ArgumentError(
+            f"{name} is {which!r}, which is no device; use auto, cpu, or a GPU's number such as 0"
+        )
+    return int(number)
+
+
+def _has_gpu_or_warn() -> bool:
+    count, reason = _gpus()
+    if count == 0 and not _process.has_warned:
+        _process.has_warned = True
+        warnings.warn(
+            f"{reason}. The CPU device stands in; set {_VARIABLE}=cpu to choose it.",
+            NoGpuWarning,
+            stacklevel=_frames_within_package(),
+        )
+    return count > 0
+
+
+def _frames_within_package() -> int:
+    frame: FrameType | None = sys._getframe()
+    count = 0
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        frame, count = frame.f_back, count + 1
+    return count

@@ -1,0 +1,65 @@
+"""The exceptions, and the checks of plain arguments."""
+
+import operator
+import sys
+from typing import Any
+
+
+class Error(Exception):
+    """The base of gpuferry's exceptions. Each is also the built-in one that fits."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument is out of range, or doesn't fit another."""
+
+
+class ArrayTypeError(Error, TypeError):
+    """Something is no array, lies on the wrong side of the link, or has the wrong element type."""
+
+
+class ExportError(Error, BufferError):
+    """An array can't be exchanged with another library as asked."""
+
+
+class LibraryError(Error, ImportError):
+    """The library that `using` names is missing, or can't use this device."""
+
+
+# With the bases the other way round, Dask could not unpickle it.
+class OutOfMemoryError(MemoryError, Error):
+    """The device, the host or the budget for pinned memory has no room."""
+
+
+class DeviceError(Error, RuntimeError):
+    """The device or its driver failed or refused."""
+
+
+class NoDeviceError(DeviceError):
+    """The GPU that was asked for doesn't exist, or its driver is missing or too old."""
+
+
+class DeviceLostError(DeviceError):
+    """A kernel faulted. The device takes no more work until the process restarts."""
+
+
+class ForkError(DeviceError):
+    """A forked process tried to use a device that its parent had opened."""
+
+
+class StreamCapturedError(DeviceError):
+    """A graph is being captured, and the call would spoil it."""
+
+
+class NoGpuWarning(RuntimeWarning):
+    """There is no usable GPU, so the CPU device stands in."""
+
+
+def whole_number(name: str, value: Any, least: int, most: int = sys.maxsize) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not least <= number <= most:
+        bounds = f"from {least} to {most}" if most < sys.maxsize else f"of at least {least}"
+        raise ArgumentError(f"{name} is {value!r}; give a whole number {bounds}")
+    return number

@@ -1,0 +1,44 @@
+"""The protocols of `DeviceArray` that may have to copy it."""
+
+from typing import Any
+
+from gpuferry import _arrays, _dtypes, _native
+from gpuferry._arrays import Host
+from gpuferry._errors import ArgumentError, ExportError
+from gpuferry._native import DeviceArray
+from gpuferry._transfer import to_device, to_host
+
+_HOST = (1, 0)
+
+
+def as_numpy(array: DeviceArray, dtype: Any, copy: bool | None) -> Host:
+    if copy is False:
+        raise ArgumentError("a DeviceArray reaches NumPy only as a copy; leave copy=False away")
+    result: Host = to_host(array)
+    return result if dtype is None else result.astype(dtype, copy=False)
+
+
+def as_capsule(
+    array: DeviceArray,
+    stream: int | None,
+    max_version: tuple[int, int] | None,
+    dl_device: tuple[int, int] | None,
+    copy: bool | None,
+) -> object:
+    if stream is not None and (not isinstance(stream, int) or stream == 0 or stream < -1):
+        raise ArgumentError(
+            f"DLPack allows no stream {stream!r}; give None, -1, 1 for the legacy default stream, "
+            "2 for this thread's, or a handle"
+        )
+    element, exported = _dtypes.to_dlpack(array.dtype), array
+    if dl_device is not None and tuple(dl_device) != array.__dlpack_device__():
+        if tuple(dl_device) != _HOST or copy is False:
+            raise ExportError(
+                f"an array on {array.device} can't be shared with DLPack device {dl_device}; "
+                "ask for its own device, or for a copy on the CPU"
+            )
+        exported = to_device(to_host(array), device="cpu")
+    elif copy:
+        exported = _native.duplicate(_arrays.in_order(array, array.device, None)[1], array)
+    is_versioned = max_version is not None and max_version[0] >= 1
+    return exported._capsule(element, is_versioned, exported is not array)

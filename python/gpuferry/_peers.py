@@ -1,0 +1,35 @@
+"""What PyTorch and CuPy are doing, if the program has imported them. Nothing here imports them."""
+
+import sys
+from typing import Any
+
+LEGACY_STREAM = 1
+
+
+def torch_stream(torch: Any, ordinal: int) -> int:
+    # The public call builds a Stream object, which takes half as long as a small copy.
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return (
+        raw(ordinal) if raw else torch.cuda.current_stream(ordinal).cuda_stream
+    ) or LEGACY_STREAM
+
+
+def cupy_stream(cupy: Any, ordinal: int) -> int:
+    return cupy.cuda.get_current_stream(ordinal).ptr or LEGACY_STREAM
+
+
+def streams_that_may_capture(ordinal: int) -> set[int]:
+    """CUDA can't be asked whether any stream is capturing a graph, so these are the likely ones.
+
+    The legacy stream answers for every blocking stream.
+    """
+    streams = {LEGACY_STREAM}
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and torch.cuda.is_initialized():
+        streams.add(torch_stream(torch, ordinal))
+        usual = getattr(torch.cuda.graph, "default_capture_stream", None)
+        if usual is not None and usual.device_index == ordinal:
+            streams.add(usual.cuda_stream)
+    if cupy is not None:
+        streams.add(cupy_stream(cupy, ordinal))
+    return streams

@@ -1,0 +1,63 @@
+"""NumPy arrays in pinned memory."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gpuferry import _dtypes, _native
+from gpuferry._device import Device, get_device
+from gpuferry._errors import ArrayTypeError, OutOfMemoryError, whole_number
+
+# Pinning a smaller result would take longer than its download gains.
+LEAST_PINNED_RESULT = 256 << 10
+
+
+def pinned_empty(
+    shape: int | Sequence[int], dtype: DTypeLike = float, *, device: Any = None
+) -> NDArray[Any]:
+    """Like `numpy.empty`, in pinned memory, which the GPU copies with no help from the CPU.
+
+    It raises `OutOfMemoryError` beyond the device's pinned budget.
+    """
+    extents = shape if isinstance(shape, Sequence | np.ndarray) else [shape]
+    checked = tuple(whole_number("an extent of shape", extent, 0) for extent in extents)
+    try:
+        element = np.dtype(dtype)
+    except TypeError as error:
+        raise ArrayTypeError(f"dtype is {dtype!r}; give one of NumPy's") from error
+    _dtypes.native(element)
+    whole_number("the number of bytes", math.prod(checked) * element.itemsize, 0, 1 << 62)
+    owner = get_device() if device is None else Device(device)
+    owner._reclaim()
+    try:
+        return _pinned(owner, checked, element, zeroed=True)
+    except OutOfMemoryError:
+        owner.trim()
+        return _pinned(owner, checked, element, zeroed=True)
+
+
+def new_result(device: Device, shape: tuple[int, ...], dtype: _dtypes.Dtype) -> NDArray[Any]:
+    """An array that the caller fills: pinned while the budget lasts, and ordinary after that."""
+    size = math.prod(shape) * dtype.itemsize
+    if size >= LEAST_PINNED_RESULT:
+        device._reclaim()
+        try:
+            return _pinned(device, shape, dtype, zeroed=False)
+        except OutOfMemoryError:
+            pass
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError) as error:
+        raise OutOfMemoryError(
+            f"the host can't allocate {size} bytes; pass a memory-mapped array as out"
+        ) from error
+
+
+def _pinned(
+    device: Device, shape: tuple[int, ...], dtype: _dtypes.Dtype, *, zeroed: bool
+) -> NDArray[Any]:
+    memory = _native.PinnedMemory(device, math.prod(shape) * dtype.itemsize, zeroed)
+    return np.asarray(memory).view(dtype).reshape(shape)

@@ -1,0 +1,120 @@
+"""Arrays of NumPy, PyTorch, CuPy and JAX, as results, sources and destinations."""
+
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gpuferry
+from gpuferry import to_device, to_host
+from rig import MIB, assert_same, by_its_library, host_arrays, random, run_alone, whole
+
+ARRAY_TYPES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray", "jax": "Array"}
+# JAX narrows wider types by default.
+COMMON = st.sampled_from(["?", "i1", "u1", ">i2", "i4", "f2", "f4", ">f4", "c8"]).map(np.dtype)
+
+
+@settings(max_examples=40)
+@given(x=host_arrays(dtypes=COMMON))
+def test_a_result_is_the_librarys_own(using, x):
+    d = to_device(x, using=using)
+    assert isinstance(d, getattr(sys.modules[using], ARRAY_TYPES[using]))
+    assert_same(by_its_library(d), x)
+    assert_same(to_host(d), x)
+
+
+@pytest.mark.parametrize("count", [2, 10, 100])
+def test_so_are_those_of_a_batch(using, count):
+    batch = [random((at % 4, 3), ["f4", "u1", "i2"][at % 3], at) for at in range(count)]
+    batch += [np.array(7, "i4"), random(3 * MIB)]
+    for d, x in zip(to_device(batch, using=using), batch, strict=True):
+        assert_same(by_its_library(d), x)
+
+
+@pytest.mark.parametrize("shape", [(4, 5, 6), (90, 100, 110)])
+@pytest.mark.parametrize(
+    "view", [lambda x: x[1:, ::2], lambda x: x[:, :, 3], lambda x: x.swapaxes(0, 2)]
+)
+def test_strided_views_are_read_and_written(using, shape, view):
+    x = whole(shape)
+    d = to_device(x, using=using)
+    assert_same(to_host(view(d)), view(x))
+    if using != "jax":
+        view(x)[...] = whole(view(x).shape, 1)
+        to_device(view(x), out=view(d))
+        assert_same(by_its_library(d), x)
+
+
+def test_a_jax_array_is_never_written():
+    pytest.importorskip("jax")
+    with pytest.raises(gpuferry.ArgumentError):
+        to_device(whole(3), out=to_device(whole(3), using="jax"))
+
+
+@pytest.mark.gpu
+def test_cupys_reversed_and_repeated_views(cupy):
+    x = whole((50, 60))
+    d = cupy.asarray(x)
+    assert_same(to_host(d[::-1, ::-3]), x[::-1, ::-3])
+    assert_same(to_host(cupy.broadcast_to(d[0], (7, 60))), np.broadcast_to(x[0], (7, 60)))
+
+
+def test_bfloat16_keeps_its_bits(torch):
+    x = torch.randn(40, 50).bfloat16().T
+    d = to_device(x, using="torch")
+    assert d.dtype == torch.bfloat16 and torch.equal(d.cpu(), x)
+    assert torch.equal(torch.from_dlpack(to_device(x)).cpu(), x)
+    assert torch.equal(to_host(d, out=torch.empty_like(x)), x)
+    assert torch.equal(to_device(to_host(d), using="torch"), d)
+
+
+def test_bfloat16_is_numpys_with_ml_dtypes():
+    x = np.arange(9).astype(pytest.importorskip("ml_dtypes").bfloat16)[::2]
+    assert_same(to_host(to_device(x)), x)
+
+
+def test_without_ml_dtypes_it_is_a_record_of_bits():
+    run_alone("""
+        import sys
+        sys.modules["ml_dtypes"] = None
+        x = np.arange(9, dtype="u2").view([("bfloat16", "u2")])
+        assert gpuferry.to_host(gpuferry.to_device(x)).tobytes() == x.tobytes()
+    """)
+
+
+def test_tensors_with_gradients_and_lazy_bits(torch):
+    x = torch.randn(5, dtype=torch.complex64, requires_grad=True)
+    for tensor in (x, to_device(x, using="torch").requires_grad_()):
+        assert_same(to_host(tensor.conj()), x.detach().numpy().conj())
+    with pytest.raises(gpuferry.ArrayTypeError, match="sparse"):
+        to_device(torch.eye(2).to_sparse())
+    with pytest.raises(gpuferry.ArrayTypeError, match="torch has no"):
+        to_device(np.zeros(2, np.longdouble), using="torch")
+
+
+def test_autograd_sees_a_write_and_no_other(torch):
+    first, second, *_ = to_device([whole(3)] * 100, using="torch")
+    weight = torch.ones_like(first, requires_grad=True)
+    losses = [(weight * first).sum() for _ in range(2)]
+    second.add_(1)
+    losses[0].backward()
+    to_device(whole(3, 1), out=first)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        losses[1].backward()
+
+
+def test_libraries_are_imported_only_when_asked_for():
+    run_alone("""
+        import sys
+        gpuferry.to_host(gpuferry.to_device([np.ones(3)]))
+        gpuferry.trim()
+        assert not {"torch", "cupy", "jax", "ml_dtypes"} & set(sys.modules)
+        sys.modules["cupy"] = None
+        try:
+            gpuferry.to_device(np.ones(3), using="cupy")
+            sys.exit("no error")
+        except gpuferry.LibraryError as error:
+            assert "install it" in str(error)
+    """)

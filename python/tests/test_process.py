@@ -1,0 +1,93 @@
+"""Forks, exits, signals and the interpreter's lock."""
+
+import _thread
+import os
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import gpuferry
+from rig import MIB, run_alone, stall
+
+
+def test_a_forked_child_reads_results_drops_anything_and_is_told_to_spawn():
+    run_alone("""
+        import os
+        x = np.arange(1 << 20)
+        d, stream = gpuferry.to_device(x), gpuferry.Stream()
+        held = [gpuferry.to_host(d), d.__dlpack__(), stream.record(), gpuferry.prefetch([x] * 9)]
+        next(held[-1])
+        calls = [lambda: gpuferry.to_host(d), stream.synchronize, lambda: next(held[-1])]
+        if d.device.ordinal is not None:
+            calls.append(lambda: gpuferry.to_device(x))
+        if os.fork() == 0:
+            assert (held[0] == x).all()
+            for call in calls:
+                try:
+                    call()
+                    os._exit(1)
+                except gpuferry.ForkError as error:
+                    assert "spawn" in str(error)
+            assert (gpuferry.to_host(gpuferry.to_device(x, device="cpu")) == x).all()
+            del held, d, stream, calls
+        else:
+            assert os.wait()[1] == 0
+            assert (gpuferry.to_host(d) == x).all() and (held[0] == x).all()
+    """)
+
+
+@pytest.mark.parametrize("attempt", range(3))
+def test_an_exit_with_live_arrays_and_uploads_is_quiet(attempt):
+    printed = run_alone("""
+        import itertools
+        x = np.ones(1 << 22)
+        live = [gpuferry.to_device(x).__dlpack__(), gpuferry.to_host(gpuferry.to_device(x))]
+        batches = gpuferry.prefetch(itertools.repeat(x), depth=20)
+        next(batches)
+    """)
+    assert printed == ("", "")
+
+
+def test_other_threads_run_during_a_copy():
+    x, ticks, usual = np.ones(256 * MIB, "u1"), [], sys.getswitchinterval()
+    copier = threading.Thread(target=lambda: ticks.append(gpuferry.to_device(x)))
+    gpuferry.to_device(x[:1])
+    # Then only a call that lets go of the lock gives this thread a turn.
+    sys.setswitchinterval(100)
+    try:
+        copier.start()
+        ticks.append("main")
+        copier.join()
+    finally:
+        sys.setswitchinterval(usual)
+    assert ticks[0] == "main"
+
+
+def test_ctrl_c_ends_a_long_copy_between_its_parts():
+    rows = np.broadcast_to(np.ones(1, "u1"), (2,) * 20)
+    d, out = gpuferry.to_device(rows), np.zeros((2,) * 20, "u1").T
+    threading.Timer(0.01, _thread.interrupt_main).start()
+    with pytest.raises(KeyboardInterrupt):
+        gpuferry.to_host(d, out=out)
+    assert not out.all()
+
+
+@pytest.mark.gpu
+def test_ctrl_c_ends_the_wait_for_a_stalled_stream(torch):
+    d = torch.ones(9, device="cuda")
+    end = stall(seconds=1)
+    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        gpuferry.to_host(d)
+    assert not end.query()
+    assert (gpuferry.to_host(d) == 1).all()
+
+
+def test_ctrl_c_ends_the_wait_for_a_batch():
+    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with gpuferry.prefetch(map(time.sleep, [2])) as batches, pytest.raises(KeyboardInterrupt):
+        next(batches)

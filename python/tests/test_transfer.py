@@ -1,0 +1,140 @@
+"""`to_device` and `to_host` move every kind of host array exactly."""
+
+import array
+import collections
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gpuferry
+from gpuferry import to_device, to_host
+from rig import KIB, MIB, assert_same, dtypes, host_arrays, native, placed, random, shapes
+
+
+@settings(max_examples=300)
+@given(host_arrays())
+def test_any_array_goes_there_and_back(x):
+    d = to_device(x)
+    assert (d.shape, d.dtype, d.ndim) == (x.shape, native(x).dtype, x.ndim)
+    assert (d.size, d.nbytes) == (x.size, x.nbytes)
+    back = to_host(d)
+    assert type(back) is np.ndarray and back.flags.writeable and back.flags.c_contiguous
+    assert back.dtype.isnative
+    assert_same(back, x)
+
+
+@settings(max_examples=200)
+@given(st.data(), shapes, dtypes, st.sampled_from("<>"))
+def test_any_out_gets_its_elements_and_nothing_else(data, shape, dtype, order):
+    x, _ = data.draw(placed(shape, dtype, may_repeat=True))
+    out, memory = data.draw(placed(shape, dtype.newbyteorder(order)))
+    before, untouched = out.copy(), memory.copy()
+    d = to_device(np.zeros(shape, dtype))
+    assert to_device(x, out=d) is d
+    assert to_host(d, out=out) is out
+    assert_same(out, x)
+    out[...] = before
+    assert_same(memory, untouched)
+
+
+@settings(max_examples=60)
+@given(st.lists(host_arrays(), max_size=9))
+def test_any_batch_goes_there_and_back(batch):
+    for back, x in zip(to_host(to_device(batch)), batch, strict=True):
+        assert_same(back, x)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x,
+        lambda x: x.T,
+        lambda x: x[3:-3, 5:200, 7:-1],
+        lambda x: x[::-1, :, 1],
+        lambda x: x.view(">f4"),
+        lambda x: x.view(">c8")[:, ::2],
+    ],
+)
+def test_large_arrays_of_each_layout(view):
+    x = view(random((300, 256, 40), "f4"))
+    d = to_device(x)
+    assert_same(to_host(d), x)
+    assert_same(to_host(d, out=view(np.zeros((300, 256, 40), "f4"))), x)
+
+
+def test_an_array_of_several_parts():
+    row = random(MIB + 1)
+    x = np.lib.stride_tricks.sliding_window_view(row, MIB - 1100)[::-1]
+    assert x.nbytes > 1 << 30
+    assert np.array_equal(to_host(to_device(x)), x)
+
+
+def test_thousands_of_pieces_among_large_ones():
+    batch = [random(4 * KIB + 3 * (at % 50), seed=at) for at in range(3000)]
+    batch[10:10] = [random(MIB, seed=at) for at in range(70)] + [random(3 * MIB), np.zeros(0)]
+    for back, x in zip(to_host(to_device(batch)), batch, strict=True):
+        assert_same(back, x)
+
+
+def test_the_source_is_free_on_return():
+    for x in (np.ones(8 * MIB, "u1"), gpuferry.pinned_empty(8 * MIB, "u1")):
+        x[:] = 1
+        d = to_device(x)
+        x[:] = 2
+        assert (to_host(d) == 1).all()
+
+
+def test_files_buffers_and_scalars(tmp_path):
+    x = random((700, 1000), "f4")
+    np.save(tmp_path / "x.npy", np.asfortranarray(x))
+    assert_same(to_host(to_device(np.load(tmp_path / "x.npy", mmap_mode="r"))), x)
+    assert to_host(to_device(b"abc")).tolist() == [97, 98, 99]
+    assert to_host(to_device(memoryview(array.array("h", [1, -2, 3]))[::2])).tolist() == [1, 3]
+    assert_same(to_host(to_device(np.float32(2.5))), np.array(2.5, "f4"))
+    assert to_host(to_device(np.arange(3, dtype=np.longdouble) / 3))[1] == np.longdouble(1) / 3
+    assert to_host(to_device(b"abc"), out=bytearray(3)) == b"abc"
+
+
+def test_nests_keep_their_types():
+    point = collections.namedtuple("Point", "x y")
+    lists = collections.defaultdict(list, k=[np.ones(1)])
+    nest = {
+        "a": (point(np.arange(2), np.arange(3)), []),
+        "b": lists,
+        "c": collections.UserDict(u=np.arange(4)),
+        "d": types.MappingProxyType({"m": np.arange(5)}),
+    }
+    on_device = to_device(nest)
+    assert type(on_device["a"][0].y) is gpuferry.DeviceArray
+    assert type(lists["k"][0]) is type(nest["c"]["u"]) is np.ndarray
+    back = to_host(on_device)
+    assert (type(back["a"][0]), back["a"][1], back["b"].default_factory) == (point, [], list)
+    assert type(back["c"]) is collections.UserDict
+    assert [len(x) for x in (*back["a"][0], back["c"]["u"], back["d"]["m"])] == [2, 3, 4, 5]
+
+
+def test_a_dict_of_outs_is_matched_by_key():
+    out = {"b": np.zeros(2), "a": np.zeros(2)}
+    to_host(to_device({"a": np.ones(2), "b": np.full(2, 2.0)}), out=out)
+    assert (out["a"].tolist(), out["b"].tolist()) == ([1, 1], [2, 2])
+
+
+def test_a_host_array_among_device_arrays_is_copied():
+    x = np.arange(3)
+    back = to_host([x, to_device(x)])
+    assert not np.shares_memory(back[0], x)
+    assert_same(back[0], back[1])
+
+
+def test_threads_copy_at_once():
+    def round_trips(seed):
+        for size in (100, 300 * KIB, 5 * MIB) * 3:
+            x = random(size, seed=seed)
+            assert_same(to_host(to_device(x)), x)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(round_trips, range(8)))
