@@ -78,7 +78,7 @@ def download(name: str, count: int, has_out: bool, least: float) -> Case:
 
     def draw() -> tuple[Any, Check]:
         part = some(count)
-        return on_gpu[part], lambda result: torch.equal(torch.as_tensor(result), pinned[part])
+        return on_gpu[part], lambda result: are_equal(result, on_gpu[part])
 
     def tuned_into_out(d: Any) -> Any:
         return torch.from_numpy(out).copy_(landing[:count].copy_(d))

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
 
@@ -42,10 +43,11 @@ class Device(_native.Device):
     `which` is a GPU's number, "cuda:1", "cpu", a `torch.device`, a `cupy.cuda.Device`, or "auto"
     for GPU 0 or else the CPU device. Equal choices give the same object, unless you cap the threads
     with `workers` or the bytes of pinned memory with `pinned_budget`: that opens a device with
-    pools of its own, which is best done once.
+    pools of its own. Every device stays open until the process ends.
     """
 
     _threads: threading.local
+    _legacy_stream: _native.Stream
 
     def __new__(
         cls, which: Any = "auto", *, workers: int | None = None, pinned_budget: int | None = None
@@ -65,6 +67,8 @@ class Device(_native.Device):
             None if pinned_budget is None else whole_number("pinned_budget", pinned_budget, 0),
         )
         device._threads = threading.local()
+        device._legacy_stream = _native.Stream._borrow(device, _peers.LEGACY_STREAM)
+        _process.opened.append(device)
         return _process.shared.setdefault(ordinal, device) if is_shared else device  # type: ignore[return-value]
 
     def __str__(self) -> str:
@@ -97,7 +101,8 @@ class Device(_native.Device):
             return stream
 
     def _borrow(self, handle: int) -> _native.Stream:
-        return _native.Stream._borrow(self, handle)
+        is_legacy = handle == _peers.LEGACY_STREAM
+        return self._legacy_stream if is_legacy else _native.Stream._borrow(self, handle)
 
     def _check_no_capture(self) -> None:
         if self.ordinal is not None:
@@ -118,7 +123,9 @@ class _Process:
     """What a forked child has to forget."""
 
     def __init__(self) -> None:
-        self.shared: dict[int | None, Device] = {}
+        self.opened: list[Device] = []
+        # By ordinal, and by each other name that a default was looked up with.
+        self.shared: dict[int | str | None, Device] = {}
         self.chosen: Device | None = None
         self.driver_owner: int | None = None
         self.has_warned = False
@@ -134,7 +141,7 @@ class _Process:
 
     def after_fork(self) -> None:
         _native.note_fork()
-        self.shared = {}
+        self.opened, self.shared = [], {}
 
 
 _process = _Process()
@@ -158,26 +165,26 @@ def set_device(which: Any) -> None:
 
 def get_device() -> Device:
     """The default device: that of `set_device`, or of GPUFERRY_DEVICE, or else `Device("auto")`."""
-    return chosen_device() or Device("auto")
+    return default_device(lambda: None)
 
 
 def trim(device: Any = None) -> None:
-    """Gives idle memory back to the system, on one device or on the default and all shared ones.
+    """Gives idle memory back to the system, on one device or on all that are open.
 
     It waits for all work on them. Call it when another library runs short of memory.
     """
-    opened = {*_process.shared.values(), _process.chosen} if device is None else {Device(device)}
-    for each in opened:
-        if each is not None:
-            each.trim()
+    for each in _process.opened if device is None else [Device(device)]:
+        each.trim()
 
 
-def chosen_device() -> Device | None:
-    """The default device, unless the choice is left to us."""
+def default_device(suggest: Callable[[], int | None]) -> Device:
+    """The chosen device, or else the GPU that `suggest` names, or else the automatic choice."""
     if _process.chosen is not None:
         return _process.chosen
-    named = _from_environment()
-    return None if named is None else Device(named)
+    which = _from_environment()
+    if which is None and (which := suggest()) is None:
+        which = "auto"
+    return _process.shared.get(which) or _process.shared.setdefault(which, Device(which))
 
 
 def device_at(ordinal: int | None) -> Device:

@@ -10,6 +10,7 @@ from gpuferry._errors import ArrayTypeError, ExportError
 
 Dtype = np.dtype[Any]
 
+_KINDS = "biufc"
 # DLPack's code and bits for the types that NumPy lacks.
 _EXTENDED = {
     "bfloat16": (4, 16),
@@ -50,14 +51,14 @@ def name_of(dtype: Dtype) -> str:
 
 
 def is_supported(dtype: Dtype) -> bool:
-    if dtype.kind in "biufc":
+    if dtype.kind in _KINDS:
         return True
     return name_of(dtype) in _EXTENDED and dtype == named(name_of(dtype))
 
 
 def native(dtype: Dtype) -> Dtype:
     """The same type in this machine's byte order, if it can be moved."""
-    if not is_supported(dtype):
+    if dtype.kind not in _KINDS and not is_supported(dtype):
         raise _unsupported(dtype)
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 

@@ -5,18 +5,19 @@ import contextlib
 import functools
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from gpuferry import _dtypes, _native, _peers
 from gpuferry._arrays import Host
-from gpuferry._device import Device, chosen_device
+from gpuferry._device import Device, default_device
 from gpuferry._dtypes import Dtype
 from gpuferry._errors import ArgumentError, ArrayTypeError, LibraryError, OutOfMemoryError
 from gpuferry._native import DeviceArray, View
 
 Using = Literal["torch", "cupy", "jax", "numpy"] | None
 Shape = tuple[int, ...]
+Cutter = Callable[[int, Shape], Any]
 
 # Up to this many arrays go straight into the library's memory. More are faster as one batch.
 _MOST_DIRECT = 3
@@ -97,8 +98,8 @@ class _Allocating(Library, abc.ABC):
         """A new array, and its address."""
 
     @abc.abstractmethod
-    def part(self, block: Any, offset: int, shape: Shape, dtype: Dtype) -> Any:
-        """A contiguous array within an array of bytes."""
+    def cutter(self, block: Any, dtype: Dtype) -> Cutter:
+        """Makes contiguous arrays within an array of bytes, given their offset and shape."""
 
     def upload(self, arrays: list[Host], stream: _native.Stream | None) -> list[Any]:
         current = self.stream()
@@ -124,12 +125,15 @@ class _Allocating(Library, abc.ABC):
         if len(arrays) <= _MOST_APART:
             return self.copies(arrays)
         blocks: dict[int, Any] = {}
+        cutters: dict[tuple[int, Dtype], Cutter] = {}
         results = []
         for array in arrays:
-            address, offset = array._place
-            if address not in blocks:
-                [blocks[address]] = self.copies([array._allocation()])
-            results.append(self.part(blocks[address], offset, array.shape, array.dtype))
+            address, offset, shape, dtype = array._place
+            if (address, dtype) not in cutters:
+                if address not in blocks:
+                    [blocks[address]] = self.copies([array._allocation()])
+                cutters[address, dtype] = self.cutter(blocks[address], dtype)
+            results.append(cutters[address, dtype](offset, shape))
         return results
 
     def copies(self, views: Sequence[View | DeviceArray]) -> list[Any]:
@@ -165,8 +169,8 @@ class _Numpy(_Allocating):
         array = self.module.empty(shape, dtype)
         return array, array.ctypes.data
 
-    def part(self, block: Any, offset: int, shape: Shape, dtype: Dtype) -> Any:
-        return self.module.ndarray(shape, dtype, block, offset)
+    def cutter(self, block: Any, dtype: Dtype) -> Cutter:
+        return lambda offset, shape: self.module.ndarray(shape, dtype, block, offset)
 
 
 class _Torch(_Allocating):
@@ -202,12 +206,11 @@ class _Torch(_Allocating):
         tensor = self.module.empty(shape, dtype=self._dtype(dtype), device=self._place)
         return tensor, tensor.data_ptr()
 
-    def part(self, block: Any, offset: int, shape: Shape, dtype: Dtype) -> Any:
-        # A view would share its version with the others, and so trip autograd when they change.
-        tensor = block.new_empty(0, dtype=self._dtype(dtype))
-        return tensor.set_(
-            block.untyped_storage(), offset // dtype.itemsize, shape, _strides(shape)
-        )
+    def cutter(self, block: Any, dtype: Dtype) -> Cutter:
+        element, size = self._dtype(dtype), dtype.itemsize
+        cut = (block.view(element) if len(block) else block.to(element)).as_strided
+        # `data` has a version of its own. A view would trip autograd when a neighbour changes.
+        return lambda offset, shape: cut(shape, _strides(shape), offset // size).data
 
     def _look_up(self, dtype: Dtype) -> Any:
         found = getattr(self.module, _dtypes.name_of(dtype), None)
@@ -241,16 +244,18 @@ class _Cupy(_Allocating):
 
     def empty(self, shape: Shape, dtype: Dtype) -> tuple[Any, int]:
         with self.active():
-            array = self._ndarray(shape, dtype, None)
+            array = self.module.ndarray(shape, self._checked(dtype))
         return array, array.data.ptr
 
-    def part(self, block: Any, offset: int, shape: Shape, dtype: Dtype) -> Any:
-        return self._ndarray(shape, dtype, block.data + offset)
+    def cutter(self, block: Any, dtype: Dtype) -> Cutter:
+        ndarray, start, dtype = self.module.ndarray, block.data, self._checked(dtype)
+        return lambda offset, shape: ndarray(shape, dtype, start + offset)
 
-    def _ndarray(self, shape: Shape, dtype: Dtype, memory: Any) -> Any:
+    @staticmethod
+    def _checked(dtype: Dtype) -> Dtype:
         if dtype.names or dtype.char in "gG":
             raise _lacks("cupy", dtype)
-        return self.module.ndarray(shape, dtype, memory)
+        return dtype
 
 
 _KINDS: dict[str, type[Library]] = {"torch": _Torch, "cupy": _Cupy, "jax": _Jax, "numpy": _Numpy}
@@ -262,22 +267,22 @@ def choose(using: Using, device: Any) -> Library:
         raise ArgumentError(
             f"using is {using!r}; give None or one of {', '.join(map(repr, _KINDS))}"
         )
-    kind, module = (Library, None) if using is None else (_KINDS[using], _module(using))
-    if device is None and (device := chosen_device()) is None:
-        ordinal = kind.current_ordinal(module)
-        device = "auto" if ordinal is None else ordinal
-    return _open(kind, Device(device), module)
+    kind, module = _kind(using)
+    if device is None:
+        return _open(using, default_device(lambda: kind.current_ordinal(module)))
+    return _open(using, Device(device))
 
 
-@functools.lru_cache(16)
-def _open(kind: type[Library], device: Device, module: Any) -> Library:
+@functools.cache
+def _open(using: Using, device: Device) -> Library:
+    kind, module = _kind(using)
     return kind(device, module)
 
 
 @functools.cache
-def _module(name: str) -> Any:
+def _kind(name: str | None) -> tuple[type[Library], Any]:
     try:
-        return importlib.import_module(name)
+        return (Library, None) if name is None else (_KINDS[name], importlib.import_module(name))
     except ImportError as error:
         raise LibraryError(f'using="{name}" needs that package ({error}); install it') from error
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuferry import _arrays, _dtypes, _libraries, _native, _nest, _pinned
 from gpuferry._arrays import Described, Host
-from gpuferry._device import Device, chosen_device, device_count
+from gpuferry._device import Device, get_device
 from gpuferry._errors import ArgumentError, ArrayTypeError
 from gpuferry._libraries import Using
 from gpuferry._stream import Stream, on_device
@@ -31,6 +31,9 @@ def to_device(
     Returns:
         `out`, or contiguous arrays in the structure of `x`, by default `DeviceArray`s.
     """
+    if type(x) is np.ndarray and out is None and stream is None:
+        # The usual call, without the microsecond that the rest would add to a small copy.
+        return _libraries.choose(using, device).upload([x], None)[0]
     sources = [
         leaf if type(leaf) is np.ndarray else _arrays.host_array(leaf, "a source")
         for leaf in _nest.leaves(x)
@@ -114,8 +117,7 @@ def _out_on_device(
 ) -> tuple[Described, _native.Stream | None]:
     if (host := _arrays.on_host(array, writing=True)) is not None:
         # The CPU device's arrays are host arrays.
-        device = wanted or chosen_device()
-        if device_count() > 0 if device is None else device.ordinal is not None:
+        if (wanted or get_device()).ordinal is not None:
             raise ArrayTypeError("out is in host memory; give an array on the GPU")
         return host, None
     device = _arrays.device_of(array, "out", wanted)

@@ -33,6 +33,11 @@ def test_so_are_those_of_a_batch(using, count):
         assert_same(by_its_library(d), x)
 
 
+def test_a_batch_of_nothing_but_empty_arrays(using):
+    results = to_device([np.zeros((0, 3), "f4")] * 100, using=using)
+    assert_same(by_its_library(results[-1]), np.zeros((0, 3), "f4"))
+
+
 @pytest.mark.parametrize("shape", [(4, 5, 6), (90, 100, 110)])
 @pytest.mark.parametrize(
     "view", [lambda x: x[1:, ::2], lambda x: x[:, :, 3], lambda x: x.swapaxes(0, 2)]

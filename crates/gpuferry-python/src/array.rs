@@ -114,10 +114,11 @@ impl DeviceArray {
         self.storage.exported.load(Ordering::Relaxed)
     }
 
-    /// The address of its allocation, and its offset in that.
+    /// The address of its allocation, its offset in that, its shape and its type, in one call.
     #[getter]
-    fn _place(&self) -> (usize, usize) {
-        (self.storage.address, self.elements.address - self.storage.address)
+    fn _place<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let start = self.storage.address;
+        (start, self.elements.address - start, self.shape(py)?, &self.dtype).into_pyobject(py)
     }
 
     /// All bytes of its allocation.

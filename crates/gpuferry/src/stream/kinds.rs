@@ -10,7 +10,7 @@ use crate::backend::{
     DEFAULT_STREAM_TRAITS, LEGACY_NAME, PER_THREAD_NAME, StreamHandle, StreamTraits, callback,
 };
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::order::{Queue, Urgency};
 use crate::transfer::RouteChoice;
 
@@ -67,13 +67,15 @@ impl Device {
     /// On the CPU device, the handle comes from [`Stream::as_raw`].
     ///
     /// # Safety
-    /// The handle is live until the result is dropped. While a graph is captured on it, calls return
-    /// an error; no capture may begin during a call or a scope.
+    /// The handle is live until the result is dropped. While a graph is captured on it, this and its
+    /// calls return an error; no capture may begin during a call or a scope.
     pub unsafe fn foreign_stream(&self, raw: *mut c_void) -> Result<Stream> {
         callback::forbid()?;
         let handle = StreamHandle(raw.expose_provenance().max(StreamHandle::LEGACY.0));
         let traits = match handle {
             StreamHandle::LEGACY | StreamHandle::PER_THREAD => DEFAULT_STREAM_TRAITS,
+            // Even asking for its flags would spoil the capture.
+            _ if self.shared.backend.is_captured(handle) => return Err(Error::StreamCaptured {}),
             // SAFETY: the caller's promise.
             _ => unsafe { self.shared.backend.inspect_stream(handle) }?,
         };

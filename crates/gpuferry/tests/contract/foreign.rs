@@ -109,6 +109,7 @@ fn streams_that_a_capture_involves_refuse_work(rig: &Rig) -> Result<()> {
     unsafe {
         let streams = [rig.device.legacy_stream(), rig.device.foreign_stream(theirs.cast())?];
         result::stream::begin_capture(theirs, mode).unwrap();
+        assert_error!(rig.device.foreign_stream(theirs.cast()), StreamCaptured);
         for stream in &streams {
             assert_error!(stream.download(&buffer), StreamCaptured);
             assert_error!(stream.scope(|_| Ok(())), StreamCaptured);
