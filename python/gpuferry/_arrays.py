@@ -22,6 +22,8 @@ _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 def on_host(array: Any, writing: bool = False) -> Host | None:
     """A NumPy array over the same memory, or None if that is no host array."""
     if isinstance(array, np.ndarray | np.generic):
+        if _is_instance(array, "numpy.ma", "MaskedArray") and np.ma.is_masked(array):
+            raise ArrayTypeError("can't move a masked array; move its filled() form, or its parts")
         return np.asarray(array) if isinstance(array, np.ndarray) or not writing else None
     if _is_instance(array, "torch", "Tensor"):
         return _tensor_on_host(_plain_tensor(array, writing)) if array.is_cpu else None
@@ -64,8 +66,8 @@ def device_of(array: Any, role: str, fallback: Device | None) -> Device:
         kind, ordinal = 0, 0
     if kind not in (_CUDA, _MANAGED):
         raise ArrayTypeError(
-            f"{role} is of type {type(array).__name__}, which is no array on an NVIDIA GPU; "
-            "give one with __dlpack__ or __cuda_array_interface__"
+            f"{role} is of type {type(array).__name__}, which is no array that gpuferry reads; "
+            "give one on the host, or on a GPU with __dlpack__ or __cuda_array_interface__"
         )
     return fallback if fallback and fallback.ordinal == ordinal else device_at(ordinal)
 

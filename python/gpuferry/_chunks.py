@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuferry import _arrays, _dtypes, _libraries, _native, _pinned, _transfer
+from gpuferry import _arrays, _dtypes, _libraries, _native, _overlap, _pinned, _transfer
 from gpuferry._arrays import Described, Host
 from gpuferry._errors import ArgumentError, ArrayTypeError, whole_number
-from gpuferry._libraries import Library, Using
+from gpuferry._libraries import Library
 from gpuferry._native import View
 
 # The first chunk shows the results' types, so nothing overlaps it. By default it is this short.
@@ -22,7 +22,7 @@ def map_chunks(
     out: Any = None,
     halo: int = 0,
     chunk: int | None = None,
-    using: Using = None,
+    using: str | None = None,
     device: Any = None,
 ) -> Any:
     """Calls `fn` on the device for each chunk of `arrays`, while others go up and come down.
@@ -75,7 +75,7 @@ class _Run:
     def begin(self, rows: int) -> tuple[list[Host], bool]:
         """Works on the first rows, and makes whole results of the kind that `fn` gave."""
         given = min(self.rows, rows + self.halo)
-        returned = self.fn(*self.library.upload([each[:given] for each in self.inputs], None))
+        returned = self._call(self.library.upload([each[:given] for each in self.inputs], None))
         results = []
         for array in _all(returned):
             source = self._trimmed(array, given, 0, rows)
@@ -92,7 +92,7 @@ class _Run:
         def step(rows: int, before: int, after: int, addresses: list[int]) -> None:
             given, places = before + rows + after, iter(addresses)
             sources = [_packed(each, given, next(places)) for each in self.inputs]
-            returned = _all(self.fn(*self.library.copies(sources)))
+            returned = _all(self._call(self.library.copies(sources)))
             if len(returned) != len(outputs):
                 raise ArgumentError(
                     f"fn returned {len(returned)} arrays where {len(outputs)} are due; "
@@ -109,9 +109,19 @@ class _Run:
             if output is not each:
                 each[...] = output
 
+    def _call(self, chunks: list[Any]) -> Any:
+        try:
+            return self.fn(*chunks)
+        except (TypeError, AttributeError) as error:
+            if "DeviceArray" in str(error):
+                error.add_note(
+                    'Give map_chunks using="torch", "cupy" or "jax" to compute on chunks.'
+                )
+            raise
+
     def _deliver(self, array: Any, target: View, given: int, before: int) -> Described:
         source = self._trimmed(array, given, before, target.shape[0])
-        _arrays.check_fit(source, target, "a chunk of the whole result")
+        _arrays.check_fit(source, target, "a chunk of out, or of the result so far,")
         if isinstance(source, View) and self.library.keeps_order(array):
             _native.start_copy(self.stream, source, target)
         else:
@@ -150,13 +160,13 @@ def _count_rows(inputs: list[Host], outs: list[Host]) -> int:
         raise ArgumentError("map_chunks got no arrays; give at least one after fn")
     if not all(shape and shape[0] == shapes[0][0] for shape in shapes):
         raise ArgumentError(
-            f"the arrays have shapes {', '.join(map(str, shapes))}; make axis 0 equally long"
+            f"the arrays have shapes {', '.join(map(str, shapes))}; each needs an axis 0 of one length"
         )
     for each in inputs + outs:
         _dtypes.native(each.dtype)
     for index, each in enumerate(outs):
         _arrays.check_writable(each, "out")
-        if any(_may_share(each, other) for other in outs[:index]):
+        if any(_overlap.may_share(each, other) for other in outs[:index]):
             raise ArgumentError(f"out[{index}] shares memory with an earlier one; keep them apart")
     return len(inputs[0])
 
@@ -165,12 +175,6 @@ def _apart(array: Host, outs: list[Host], halo: int) -> Host:
     """An input that the pipeline can take, and that no result overwrites before it is read."""
 
     def is_safe(out: Host) -> bool:
-        same = (out.ctypes.data, out.shape, out.strides, out.itemsize)
-        in_place = same == (array.ctypes.data, array.shape, array.strides, array.itemsize)
-        return (in_place and halo == 0) or not _may_share(array, out)
+        return not _overlap.may_share(array, out) or (halo == 0 and _overlap.coincide(array, out))
 
     return array if _native.fits_pipeline(array) and all(map(is_safe, outs)) else array.copy()
-
-
-def _may_share(first: Host, second: Host) -> bool:
-    return np.may_share_memory(first, second, max_work=10_000)  # type: ignore[arg-type]

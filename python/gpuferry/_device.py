@@ -24,28 +24,37 @@ _VARIABLE = "GPUFERRY_DEVICE"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MemoryStats:
-    """How much memory a device holds, in bytes. What other libraries may still use is in use."""
+    """How much memory a device holds. Sizes are in bytes.
+
+    Attributes:
+        device_in_use: In `DeviceArray`s and running calls, or held for other libraries' work.
+        pinned_budget: The limit on the sum of the next three.
+        pinned_in_use: In pinned arrays, or held for other libraries' work.
+        pinned_idle: Kept for reuse.
+        staging_reserved: Set aside for copies of ordinary memory.
+        staging_pinned: The part of that which is pinned now.
+        staging_refusals: How often such a copy was refused pinning, and went on more slowly.
+    """
 
     device_in_use: int
     pinned_budget: int
-    """The limit on the sum of `pinned_in_use`, `pinned_idle` and `staging_reserved`."""
     pinned_in_use: int
     pinned_idle: int
     staging_reserved: int
     staging_pinned: int
     staging_refusals: int
-    """How often staging was refused pinned memory, and went on more slowly without."""
 
 
 class Device(_native.Device):
     """A GPU, or the CPU device, with its pools and its copying threads.
 
-    `which` is a GPU's number, "cuda:1", "cpu", a `torch.device`, a `cupy.cuda.Device`, or "auto"
+    `which` is a GPU's number, "cuda:1", "cpu", a device of PyTorch, CuPy or JAX, or "auto"
     for GPU 0 or else the CPU device. Equal choices give the same object, unless you cap the threads
     with `workers` or the bytes of pinned memory with `pinned_budget`: that opens a device with
     pools of its own. Every device stays open until the process ends.
     """
 
+    _settings: dict[str, int | None]
     _threads: threading.local
     _legacy_stream: _native.Stream
 
@@ -66,6 +75,7 @@ class Device(_native.Device):
             None if workers is None else whole_number("workers", workers, 1),
             None if pinned_budget is None else whole_number("pinned_budget", pinned_budget, 0),
         )
+        device._settings = {"workers": workers, "pinned_budget": pinned_budget}
         device._threads = threading.local()
         device._legacy_stream = _native.Stream._borrow(device, _peers.LEGACY_STREAM)
         _process.opened.append(device)
@@ -75,7 +85,14 @@ class Device(_native.Device):
         return "cpu" if self.ordinal is None else f"cuda:{self.ordinal}"
 
     def __repr__(self) -> str:
-        return f"<gpuferry.Device {self}, {self.name}>"
+        own = [f", {key}={value}" for key, value in self._settings.items() if value is not None]
+        return f"<gpuferry.Device {self}, {self.name}{''.join(own)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Device, str(self), **self._settings), ()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def memory_stats(self) -> MemoryStats:
         """How much memory it holds now."""
@@ -209,7 +226,9 @@ def _ordinal(which: Any, name: str = "device") -> int | None:
         return whole_number(name, which, 0)
     if isinstance(which, Device):
         return which.ordinal
-    # PyTorch's devices print as "cuda:1", and CuPy's have an id.
+    if hasattr(which, "local_hardware_id"):
+        return None if which.platform == "cpu" else int(which.local_hardware_id)
+    # Those were JAX's devices. PyTorch's print as "cuda:1", and CuPy's have an id.
     text = str(getattr(which, "id", which)).strip().lower()
     if text == "auto":
         return 0 if _has_gpu_or_warn() else None

@@ -6,7 +6,7 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from gpuferry import _dtypes, _native, _peers
 from gpuferry._arrays import Host
@@ -15,7 +15,6 @@ from gpuferry._dtypes import Dtype
 from gpuferry._errors import ArgumentError, ArrayTypeError, LibraryError, OutOfMemoryError
 from gpuferry._native import DeviceArray, View
 
-Using = Literal["torch", "cupy", "jax", "numpy"] | None
 Shape = tuple[int, ...]
 Cutter = Callable[[int, Shape], Any]
 
@@ -261,7 +260,7 @@ class _Cupy(_Allocating):
 _KINDS: dict[str, type[Library]] = {"torch": _Torch, "cupy": _Cupy, "jax": _Jax, "numpy": _Numpy}
 
 
-def choose(using: Using, device: Any) -> Library:
+def choose(using: str | None, device: Any) -> Library:
     """The library, on `device`, or the default one, or else the library's current GPU."""
     if using is not None and not (isinstance(using, str) and using in _KINDS):
         raise ArgumentError(
@@ -274,7 +273,7 @@ def choose(using: Using, device: Any) -> Library:
 
 
 @functools.cache
-def _open(using: Using, device: Device) -> Library:
+def _open(using: str | None, device: Device) -> Library:
     kind, module = _kind(using)
     return kind(device, module)
 

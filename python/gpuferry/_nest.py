@@ -1,6 +1,7 @@
-"""Lists, tuples and dicts of arrays, at any depth."""
+"""Lists, tuples, dicts and dataclasses of arrays, at any depth."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
@@ -37,8 +38,11 @@ def leaves_like(nest: Any, out: Any, path: str = "out") -> list[Any]:
             f"{path} is {_describe(out)} but its source is {_describe(nest)}; "
             "give both the same structure"
         )
+    by_key = dict(zip(_keys(out), others, strict=True))
     return [
-        leaf for key in _keys(nest) for leaf in leaves_like(nest[key], out[key], f"{path}[{key!r}]")
+        leaf
+        for key, child in zip(_keys(nest), children, strict=True)
+        for leaf in leaves_like(child, by_key[key], f"{path}[{key!r}]")
     ]
 
 
@@ -47,22 +51,33 @@ def _children(nest: Any) -> Iterable[Any] | None:
         return None
     if isinstance(nest, list | tuple):
         return nest
-    return nest.values() if isinstance(nest, Mapping) else None
+    if isinstance(nest, Mapping):
+        return nest.values()
+    return [getattr(nest, key) for key in _keys(nest)] if _is_dataclass(nest) else None
+
+
+def _is_dataclass(nest: Any) -> bool:
+    """One that is an array itself is a leaf."""
+    return hasattr(type(nest), "__dataclass_fields__") and not (
+        hasattr(nest, "__dlpack__") or hasattr(nest, "__cuda_array_interface__")
+    )
 
 
 def _keys(nest: Any) -> list[Any]:
-    return list(nest if isinstance(nest, Mapping) else range(len(nest)))
+    if isinstance(nest, list | tuple):
+        return list(range(len(nest)))
+    if isinstance(nest, Mapping):
+        return list(nest)
+    return [field.name for field in dataclasses.fields(nest) if hasattr(nest, field.name)]
 
 
 def _describe(nest: Any) -> str:
     kind = type(nest).__name__
     if _children(nest) is None:
         return f"one {kind}"
-    return (
-        f"a {kind} with keys {_keys(nest)}"
-        if isinstance(nest, Mapping)
-        else f"a {kind} of {len(nest)}"
-    )
+    if isinstance(nest, list | tuple):
+        return f"a {kind} of {len(nest)}"
+    return f"a {kind} with keys {_keys(nest)}"
 
 
 def _rebuild(nest: Any, take: Callable[[], Any]) -> Any:
@@ -78,6 +93,12 @@ def _rebuild(nest: Any, take: Callable[[], Any]) -> Any:
         return rebuilt
     if isinstance(nest, Mapping):
         return dict(zip(nest, values, strict=True))
+    if not isinstance(nest, list | tuple):
+        # Its constructor might check or convert the fields.
+        rebuilt = copy.copy(nest)
+        for key, value in zip(_keys(nest), values, strict=True):
+            object.__setattr__(rebuilt, key, value)
+        return rebuilt
     if hasattr(nest, "_make"):
         return nest._make(values)
     try:

@@ -8,18 +8,17 @@ from gpuferry import _arrays, _dtypes, _libraries, _native, _nest, _pinned
 from gpuferry._arrays import Described, Host
 from gpuferry._device import Device, get_device
 from gpuferry._errors import ArgumentError, ArrayTypeError
-from gpuferry._libraries import Using
 from gpuferry._stream import Stream, on_device
 
 
 def to_device(
-    x: Any, *, out: Any = None, stream: Any = None, using: Using = None, device: Any = None
+    x: Any, *, out: Any = None, stream: Any = None, using: str | None = None, device: Any = None
 ) -> Any:
     """Copies host arrays to the device. On return `x` is free to change.
 
     Args:
         x: A NumPy array of booleans or numbers with any layout, a buffer or a CPU tensor; or lists,
-            tuples and dicts of them, which move as one batch.
+            tuples, dicts and dataclasses of them, which move as one batch.
         out: Device arrays of the same structure, shapes and types to write into, after their
             library's pending work.
         stream: A gpuferry, PyTorch or CuPy stream, which lends the copy its priority. A copy into
@@ -61,8 +60,8 @@ def to_host(d: Any, *, out: Any = None, stream: Any = None) -> Any:
     """Copies device arrays to the host, after their library's pending work, and waits for that.
 
     Args:
-        d: An array with DLPack or `__cuda_array_interface__`, of any layout; or lists, tuples and
-            dicts of them. One that is on the host already is copied there.
+        d: An array with DLPack or `__cuda_array_interface__`, of any layout; or a nest of
+            them, as for `to_device`. One that is on the host already is copied there.
         out: Host arrays of the same structure, shapes and types to write into.
         stream: A gpuferry, PyTorch or CuPy stream that the copy comes after as well.
 

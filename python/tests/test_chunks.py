@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuferry import DeviceArray, map_chunks, to_host
+from gpuferry import DeviceArray, _overlap, map_chunks, to_host
 from rig import MIB, assert_same, by_its_library, dtypes, placed, random, shapes, whole
 
 
@@ -63,6 +63,24 @@ def test_out_may_be_an_input_or_overlap_it():
         x = random((64, MIB // 8))
         expected = ~x
         assert_same(map_chunks(lambda x: ~to_host(x), x, out=pick(x), chunk=3), expected)
+
+
+@pytest.mark.parametrize(("halo", "step"), [(0, 1), (0, -1), (1, 1)])
+def test_out_may_be_another_mapping_of_an_inputs_file(tmp_path, halo, step):
+    def above(x):
+        return np.roll(to_host(x), halo, 0)
+
+    x = random((64, 5000))
+    np.save(tmp_path / "x.npy", x)
+    source, out = (np.load(tmp_path / "x.npy", mmap_mode=mode) for mode in ("r", "r+"))
+    map_chunks(above, source, out=out[::step], halo=halo, chunk=1)
+    assert_same(out[::step][1:], above(x)[1:])
+    assert not _overlap.may_share(source[:9], out[9:]) and _overlap.coincide(source[9:], out[9:])
+
+
+def test_arithmetic_without_using_gets_a_hint():
+    with pytest.raises(TypeError, match="using="):
+        map_chunks(lambda x: x * 2, random(9))
 
 
 def test_by_default_fn_gets_device_arrays_and_may_return_a_tuple_of_one():

@@ -1,5 +1,7 @@
 """Devices, their memory, streams and events."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -26,10 +28,14 @@ def test_a_device_that_was_named_is_never_replaced(value, error):
 
 def test_equal_choices_share_a_device():
     default = gpuferry.get_device()
-    assert Device(str(default)) is Device(default) is default
+    assert Device(str(default)) is Device(default) is pickle.loads(pickle.dumps(default)) is default
     assert Device(default, workers=1) is not default
     assert to_device(np.ones(1), device="cpu").device is Device("cpu")
     assert to_device(np.ones(1), stream=Stream(device="cpu")).device is Device("cpu")
+
+
+def test_jaxs_cpu_is_no_gpu():
+    assert Device(pytest.importorskip("jax").devices("cpu")[0]) is Device("cpu")
 
 
 def test_results_are_pinned_while_the_budget_lasts(own_device):
@@ -73,7 +79,7 @@ def test_streams_and_events():
     assert_same(to_host(to_device(x, stream=urgent), stream=first.handle), x)
     urgent.wait(first.record())
     end = urgent.record()
-    assert end.elapsed_since(start) > 0 and end.is_complete()
+    assert end.elapsed_since(start) > 0 > start.elapsed_since(end) and end.is_complete()
     urgent.synchronize()
     assert urgent.is_idle() and urgent.__cuda_stream__() == (0, urgent.handle)
     assert first.priority is None or urgent.priority < first.priority

@@ -19,7 +19,7 @@ def wait_until(holds):
 
 
 def no_thread_is_left():
-    return not any(thread.name == "gpuferry-prefetch" for thread in threading.enumerate())
+    return not any(thread.name.startswith("gpuferry") for thread in threading.enumerate())
 
 
 def numbers(batches):
@@ -50,8 +50,6 @@ def test_it_reads_ahead_by_its_depth_and_no_further():
     asked = []
     batches = prefetch((asked.append(at) or np.array(at) for at in itertools.count()), depth=3)
     assert numbers([next(batches)]) == [0]
-    wait_until(lambda: len(asked) == 4)
-    time.sleep(0.05)
     assert len(asked) == 4
     del batches
     wait_until(no_thread_is_left)
@@ -76,34 +74,18 @@ def test_loops_restart_or_go_on_as_over_the_source():
     assert numbers(restarting) == [1, 2, 3, 4]
 
 
-def test_closing_waits_for_no_stuck_source():
-    released = threading.Event()
-    with prefetch(np.array(at == 0 or released.wait()) for at in range(9)) as batches:
-        next(batches)
-    assert list(batches) == []
-    released.set()
-    wait_until(no_thread_is_left)
+def test_the_source_runs_only_within_the_callers_calls():
+    threads = list(prefetch(threading.get_ident() for _ in range(9)))
+    assert threads == [threading.get_ident()] * 9
 
 
-def test_a_new_loop_restarts_no_source_that_an_old_one_is_within():
-    class OneIterator:
-        is_within = False
+def test_a_source_has_been_read_when_its_end_is_asked_for():
+    def source():
+        buffer = np.ones(32 * MIB, "u1")
+        yield buffer
+        buffer[::-1] = 0
 
-        def __iter__(self):
-            assert not self.is_within
-            return iter(self.fetch, None)
-
-        def fetch(self):
-            self.is_within = True
-            time.sleep(0.02)
-            self.is_within = False
-            return 1
-
-    source = OneIterator()
-    for _ in range(3):
-        for _ in prefetch(source):
-            wait_until(lambda: source.is_within)
-            break
+    assert to_host(next(prefetch(source()))).all()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -114,8 +96,11 @@ def test_a_data_loader_is_wrapped_as_it_is(torch, workers):
         samples, batch_size=6, num_workers=workers, persistent_workers=workers > 0
     )
     batches, expected = prefetch(loader, using="torch"), list(loader)
-    next(iter(batches))
+    assert batches.dataset is samples
     for _ in range(2):
+        peek = iter(batches)
+        next(peek)
+        assert len(list(loader)) == len(expected)
         for batch, plain in zip(batches, expected, strict=True):
             assert batch["name"] == plain["name"] and batch["y"].tolist() == plain["y"].tolist()
             assert_same(by_its_library(batch["x"]), plain["x"].numpy())

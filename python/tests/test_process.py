@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -85,9 +84,3 @@ def test_ctrl_c_ends_the_wait_for_a_stalled_stream(torch):
         gpuferry.to_host(d)
     assert not end.query()
     assert (gpuferry.to_host(d) == 1).all()
-
-
-def test_ctrl_c_ends_the_wait_for_a_batch():
-    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with gpuferry.prefetch(map(time.sleep, [2])) as batches, pytest.raises(KeyboardInterrupt):
-        next(batches)

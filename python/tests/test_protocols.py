@@ -44,6 +44,9 @@ def test_numpy_gets_a_copy_on_request():
     assert_same(np.asarray(d, "f8"), whole(5).astype("f8"))
     with pytest.raises(ValueError, match="only as a copy"):
         np.asarray(d, copy=False)
+    for unasked in (bool, np.ones(5).__iadd__):
+        with pytest.raises(TypeError):
+            unasked(d)
 
 
 def test_exports_that_are_refused():

@@ -22,6 +22,7 @@ def same(x):
     ("call", "kind", "words"),
     [
         (lambda: to_device([1, 2]), ArrayTypeError, "type int"),
+        (lambda: to_device(np.ma.masked_less(X, 3)), ArrayTypeError, "filled"),
         (lambda: to_device(None), ArrayTypeError, "NoneType"),
         (lambda: to_device(to_device(X)), ArrayTypeError, "no array in host memory"),
         (lambda: to_device(np.array(["a"])), ArrayTypeError, "<U1"),

@@ -2,6 +2,7 @@
 
 import array
 import collections
+import dataclasses
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -115,6 +116,14 @@ def test_nests_keep_their_types():
     assert (type(back["a"][0]), back["a"][1], back["b"].default_factory) == (point, [], list)
     assert type(back["c"]) is collections.UserDict
     assert [len(x) for x in (*back["a"][0], back["c"]["u"], back["d"]["m"])] == [2, 3, 4, 5]
+
+
+def test_a_dataclass_is_a_nest():
+    frame = dataclasses.make_dataclass("Frame", ["pixels", "masks"], frozen=True, slots=True)
+    source, out = frame(np.ones(2), [np.arange(3)]), frame(np.zeros(2), [np.zeros(3, int)])
+    on_device = to_device(source)
+    assert (type(on_device), type(on_device.masks[0])) == (frame, gpuferry.DeviceArray)
+    assert to_host(on_device, out=out).masks[0].tolist() == source.masks[0].tolist() == [0, 1, 2]
 
 
 def test_a_dict_of_outs_is_matched_by_key():

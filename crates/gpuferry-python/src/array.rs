@@ -132,6 +132,16 @@ impl DeviceArray {
         rows.ok_or_else(|| PyTypeError::new_err("an array with no axes has no length"))
     }
 
+    fn __bool__(&self) -> PyResult<bool> {
+        Err(PyTypeError::new_err("a DeviceArray has no truth value; test to_host(array)"))
+    }
+
+    /// Otherwise `host + array` would download it unasked.
+    #[classattr]
+    fn __array_ufunc__(py: Python<'_>) -> Py<PyAny> {
+        py.None()
+    }
+
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
         let (shape, dtype, device) = (self.shape(py)?, self.dtype.bind(py), self.device.bind(py));
         Ok(format!("DeviceArray(shape={shape}, dtype={dtype}, device={device})"))

@@ -130,10 +130,12 @@ impl Event {
         Ok(())
     }
 
-    /// Waits for both events, and returns the device's time between them in seconds.
+    /// Waits for both events, and returns the device's time from `earlier` to this one in seconds.
+    /// It is negative if this one came first.
     fn elapsed_since(&self, py: Python<'_>, earlier: &Self) -> Result<f64> {
         earlier.synchronize(py)?;
         self.synchronize(py)?;
-        Ok(self.0.get()?.elapsed_since(earlier.0.get()?)?.as_secs_f64())
+        let (end, start) = (self.0.get()?, earlier.0.get()?);
+        Ok(end.elapsed_since(start)?.as_secs_f64() - start.elapsed_since(end)?.as_secs_f64())
     }
 }
