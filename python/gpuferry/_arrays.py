@@ -61,7 +61,9 @@ def device_of(array: Any, role: str, fallback: Device | None) -> Device:
     elif hasattr(array, "__dlpack_device__"):
         kind, ordinal = array.__dlpack_device__()
     elif hasattr(array, "__cuda_array_interface__"):
-        return fallback or get_device()
+        # The interface names no GPU, and the CPU device would read the address as the host's.
+        default = fallback or get_device()
+        return device_at(0) if default.ordinal is None else default
     else:
         kind, ordinal = 0, 0
     if kind not in (_CUDA, _MANAGED):

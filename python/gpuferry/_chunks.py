@@ -1,6 +1,7 @@
 """Arrays of any size through a function on the device."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from gpuferry import _arrays, _dtypes, _libraries, _native, _overlap, _pinned, _transfer
 from gpuferry._arrays import Described, Host
-from gpuferry._errors import ArgumentError, ArrayTypeError, whole_number
+from gpuferry._errors import ArgumentError, ArrayTypeError, DeviceError, whole_number
 from gpuferry._libraries import Library
 from gpuferry._native import View
 
@@ -57,7 +58,12 @@ def map_chunks(
             return out
         row_bytes = sum(each.nbytes for each in inputs) // max(rows, 1)
         first = min(rows, chunk or max(_FIRST_CHUNK_BYTES // max(row_bytes, 1), 1))
-        results, is_tuple = run.begin(first)
+        try:
+            results, is_tuple = run.begin(first)
+        except BaseException:
+            with contextlib.suppress(DeviceError):
+                run.stream.synchronize()
+            raise
         run.fill(results, first, chunk)
         return tuple(results) if is_tuple else results[0]
 
@@ -90,6 +96,9 @@ class _Run:
         outputs = [each if _native.fits_pipeline(each) else each.copy() for each in outs]
 
         def step(rows: int, before: int, after: int, addresses: list[int]) -> None:
+            if (current := self.library.stream()).handle != self.stream.handle:
+                # `fn` has left another stream current.
+                current.wait(self.stream.record())
             given, places = before + rows + after, iter(addresses)
             sources = [_packed(each, given, next(places)) for each in self.inputs]
             returned = _all(self._call(self.library.copies(sources)))
@@ -160,7 +169,7 @@ def _count_rows(inputs: list[Host], outs: list[Host]) -> int:
         raise ArgumentError("map_chunks got no arrays; give at least one after fn")
     if not all(shape and shape[0] == shapes[0][0] for shape in shapes):
         raise ArgumentError(
-            f"the arrays have shapes {', '.join(map(str, shapes))}; each needs an axis 0 of one length"
+            f"the arrays have shapes {', '.join(map(str, shapes))}; give all an equal axis 0"
         )
     for each in inputs + outs:
         _dtypes.native(each.dtype)

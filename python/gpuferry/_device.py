@@ -8,18 +8,23 @@ import threading
 import warnings
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from gpuferry import _native, _peers
 from gpuferry._errors import (
     ArgumentError,
     ForkError,
     NoGpuWarning,
+    OutOfMemoryError,
     StreamCapturedError,
     whole_number,
 )
 
 _VARIABLE = "GPUFERRY_DEVICE"
+# With more held for other libraries' work, the host waits rather than run further ahead of it.
+_MOST_HELD = 2 << 30
+
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -105,8 +110,8 @@ class Device(_native.Device):
 
     def trim(self) -> None:
         """Waits for the device, and gives its idle device memory and pinned memory back."""
-        self.synchronize()
-        self._mark(True)
+        self._check_no_capture()
+        self._mark(0)
         self._trim()
 
     def _own_stream(self) -> _native.Stream:
@@ -133,7 +138,16 @@ class Device(_native.Device):
                 self._check_no_capture()
             except StreamCapturedError:
                 return
-            self._mark(False)
+            self._mark(_MOST_HELD)
+
+    def _allocate(self, call: Callable[..., _T], *arguments: Any) -> _T:
+        """Makes a call that allocates, and another once all that is idle has been given back."""
+        self._reclaim()
+        try:
+            return call(*arguments)
+        except OutOfMemoryError:
+            self.trim()
+            return call(*arguments)
 
 
 class _Process:
@@ -157,7 +171,6 @@ class _Process:
             self.driver_owner = os.getpid()
 
     def after_fork(self) -> None:
-        _native.note_fork()
         self.opened, self.shared = [], {}
 
 

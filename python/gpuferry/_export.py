@@ -39,6 +39,7 @@ def as_capsule(
             )
         exported = to_device(to_host(array), device="cpu")
     elif copy:
-        exported = _native.duplicate(_arrays.in_order(array, array.device, None)[1], array)
+        _, carrier = _arrays.in_order(array, array.device, None)
+        exported = array.device._allocate(_native.duplicate, carrier, array)
     is_versioned = max_version is not None and max_version[0] >= 1
     return exported._capsule(element, is_versioned, exported is not array)

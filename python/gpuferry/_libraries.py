@@ -1,10 +1,12 @@
 """The kinds of array that `using` names, and how uploaded bytes become one."""
 
 import abc
+import collections
 import contextlib
 import functools
 import importlib
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +14,7 @@ from gpuferry import _dtypes, _native, _peers
 from gpuferry._arrays import Host
 from gpuferry._device import Device, default_device
 from gpuferry._dtypes import Dtype
-from gpuferry._errors import ArgumentError, ArrayTypeError, LibraryError, OutOfMemoryError
+from gpuferry._errors import ArgumentError, ArrayTypeError, LibraryError
 from gpuferry._native import DeviceArray, View
 
 Shape = tuple[int, ...]
@@ -22,7 +24,7 @@ Cutter = Callable[[int, Shape], Any]
 _MOST_DIRECT = 3
 # Up to this many get an allocation each, so that keeping one doesn't keep the others.
 _MOST_APART = 64
-# A larger upload waits for a busy stream rather than take its memory twice.
+# Beyond this, uploads wait for a busy stream rather than take their memory twice.
 _LARGEST_STOPOVER = 1 << 30
 
 
@@ -55,13 +57,7 @@ class Library:
         return self.adopt(self._upload(arrays, stream))
 
     def _upload(self, arrays: list[Host], stream: _native.Stream | None) -> list[DeviceArray]:
-        stream = stream or self.device._own_stream()
-        self.device._reclaim()
-        try:
-            return _native.upload(stream, arrays)
-        except OutOfMemoryError:
-            self.device.trim()
-            return _native.upload(stream, arrays)
+        return self.device._allocate(_native.upload, stream or self.device._own_stream(), arrays)
 
     def adopt(self, arrays: list[DeviceArray]) -> list[Any]:
         """The library's arrays with these contents. It doesn't wait for the device."""
@@ -69,8 +65,8 @@ class Library:
 
     def copies(self, views: Sequence[View]) -> list[Any]:
         """The same for memory that holds its contents only in the order of `stream()`."""
-        self.device._reclaim()
-        return self.adopt([_native.duplicate(self.stream(), view) for view in views])
+        allocate, stream = self.device._allocate, self.stream()
+        return self.adopt([allocate(_native.duplicate, stream, view) for view in views])
 
 
 class _Jax(Library):
@@ -85,12 +81,31 @@ class _Jax(Library):
         return [self.module.dlpack.from_dlpack(array) for array in arrays]
 
 
+class _Stopovers(threading.local):
+    """Keeps a thread from running far ahead of the copies that let go of our buffers."""
+
+    def __init__(self) -> None:
+        self.pending: collections.deque[tuple[_native.Event, int]] = collections.deque()
+        self.size = 0
+
+    def add(self, end: _native.Event, size: int) -> None:
+        self.pending.append((end, size))
+        self.size += size
+        while self.pending and (self.size > _LARGEST_STOPOVER or self.pending[0][0].is_complete()):
+            self.pending[0][0].synchronize()
+            self.size -= self.pending.popleft()[1]
+
+
 class _Allocating(Library, abc.ABC):
     """A library whose own allocator holds the results, so that its rules for reuse apply to them.
 
     New memory may have served work that is still queued on the current stream. So it is written
     straight from the host only if that stream is idle, and otherwise by a copy on that stream.
     """
+
+    def __init__(self, device: Device, module: Any) -> None:
+        super().__init__(device, module)
+        self._stopovers = _Stopovers()
 
     @abc.abstractmethod
     def empty(self, shape: Shape, dtype: Dtype) -> tuple[Any, int]:
@@ -148,6 +163,8 @@ class _Allocating(Library, abc.ABC):
         if self.device.ordinal is None:
             # Libraries on the CPU know no streams.
             stream.synchronize()
+        elif isinstance(source, DeviceArray):
+            self._stopovers.add(stream.record(), source.nbytes)
 
     def _empty_like(self, source: Host | View | DeviceArray) -> tuple[Any, View]:
         shape, dtype = source.shape, _dtypes.native(source.dtype)

@@ -90,6 +90,8 @@ def _rebuild(nest: Any, take: Callable[[], Any]) -> Any:
         rebuilt = copy.copy(nest)
         for key, value in zip(nest, values, strict=True):
             rebuilt[key] = value
+        if getattr(nest, "__dict__", None) is nest:
+            rebuilt.__dict__ = rebuilt  # type: ignore[assignment]
         return rebuilt
     if isinstance(nest, Mapping):
         return dict(zip(nest, values, strict=True))

@@ -1,5 +1,6 @@
 """NumPy arrays in pinned memory."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -31,12 +32,7 @@ def pinned_empty(
     _dtypes.native(element)
     whole_number("the number of bytes", math.prod(checked) * element.itemsize, 0, 1 << 62)
     owner = get_device() if device is None else Device(device)
-    owner._reclaim()
-    try:
-        return _pinned(owner, checked, element, zeroed=True)
-    except OutOfMemoryError:
-        owner.trim()
-        return _pinned(owner, checked, element, zeroed=True)
+    return owner._allocate(functools.partial(_pinned, owner, checked, element, zeroed=True))
 
 
 def new_result(device: Device, shape: tuple[int, ...], dtype: _dtypes.Dtype) -> NDArray[Any]:

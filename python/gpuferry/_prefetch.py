@@ -15,7 +15,7 @@ import numpy as np
 
 from gpuferry import _arrays, _dtypes, _libraries, _native, _nest
 from gpuferry._arrays import Host
-from gpuferry._errors import ArgumentError, ForkError, whole_number
+from gpuferry._errors import ArgumentError, ArrayTypeError, ForkError, whole_number
 from gpuferry._libraries import Library
 from gpuferry._native import DeviceArray
 
@@ -141,5 +141,8 @@ class _Pass:
 
 
 def _movable(leaf: Any) -> Host | None:
-    array = None if isinstance(leaf, bytes | np.generic) else _arrays.on_host(leaf)
+    try:
+        array = None if isinstance(leaf, bytes | np.generic) else _arrays.on_host(leaf)
+    except ArrayTypeError:
+        return None
     return array if array is not None and _dtypes.is_supported(array.dtype) else None

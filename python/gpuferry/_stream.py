@@ -3,7 +3,7 @@
 from typing import Any, Literal, Self
 
 from gpuferry import _native
-from gpuferry._device import Device, get_device
+from gpuferry._device import Device, device_at, get_device
 from gpuferry._errors import ArgumentError, whole_number
 
 _LEVELS = {"high": None, "normal": 0, "low": 0}
@@ -32,6 +32,15 @@ class Stream(_native.Stream):
 
     def __repr__(self) -> str:
         return f"<gpuferry.Stream {self.handle:#x} on {self.device}>"
+
+
+def device_of(stream: Any) -> Device | None:
+    """The device of a `stream` argument, if it tells."""
+    if isinstance(stream, Stream):
+        return stream.device
+    # PyTorch's name, and CuPy's, whose default streams have -1.
+    ordinal = getattr(stream, "device_index", getattr(stream, "device_id", -1))
+    return device_at(ordinal) if isinstance(ordinal, int) and ordinal >= 0 else None
 
 
 def on_device(stream: Any, device: Device) -> _native.Stream | None:

@@ -8,7 +8,7 @@ from gpuferry import _arrays, _dtypes, _libraries, _native, _nest, _pinned
 from gpuferry._arrays import Described, Host
 from gpuferry._device import Device, get_device
 from gpuferry._errors import ArgumentError, ArrayTypeError
-from gpuferry._stream import Stream, on_device
+from gpuferry._stream import device_of, on_device
 
 
 def to_device(
@@ -37,8 +37,8 @@ def to_device(
         leaf if type(leaf) is np.ndarray else _arrays.host_array(leaf, "a source")
         for leaf in _nest.leaves(x)
     ]
-    if device is None and isinstance(stream, Stream):
-        device = stream.device
+    if device is None:
+        device = device_of(stream)
     if out is None:
         library = _libraries.choose(using, device)
         return _nest.rebuild(x, library.upload(sources, on_device(stream, library.device)))
@@ -93,9 +93,7 @@ def copy(stream: _native.Stream | None, source: Described, destination: Describe
 def _source(array: Any, stream: Any) -> tuple[Described, _native.Stream | None]:
     if (host := _arrays.on_host(array)) is not None:
         return host, None
-    device = _arrays.device_of(
-        array, "a source", stream.device if isinstance(stream, Stream) else None
-    )
+    device = _arrays.device_of(array, "a source", device_of(stream))
     return _arrays.in_order(array, device, on_device(stream, device))
 
 

@@ -202,13 +202,14 @@ def test_a_reused_result_is_read_before_it_is_written_again(peer):
         assert np.array_equal(map_chunks(through_reused, x, chunk=MIB, using=using), x)
 
 
-def test_an_exception_leaves_nothing_running(peer):
+@pytest.mark.parametrize("count", [1, 3])
+def test_an_exception_leaves_nothing_running(peer, count):
     ends = []
 
     def fail_late(x):
         ends.append(peer.stall())
-        if len(ends) == 3:
-            raise KeyError("third")
+        if len(ends) == count:
+            raise KeyError("as the test asked")
         return x
 
     with pytest.raises(KeyError):
@@ -223,6 +224,31 @@ def test_batches_outlast_the_kernels_that_read_them(peer):
         for batch in prefetch((np.full(8 * MIB, at, "u1") for at in range(10)), using=using):
             total += batch if using else peer.module.from_dlpack(batch)
         assert holds(total, 45)
+
+
+@pytest.mark.parametrize(("using", "most"), [("torch", 1536 * MIB), (None, 2560 * MIB)])
+def test_uploads_run_only_so_far_ahead_of_a_busy_stream(torch, own_device, using, most):
+    device, x = own_device(), gpuferry.pinned_empty(128 * MIB, "u1")
+    end, peak = stall(seconds=0.5), 0
+    for _ in range(30):
+        torch.from_dlpack(to_device(x, using=using))
+        peak = max(peak, device.memory_stats().device_in_use)
+    assert end.query() and 512 * MIB < peak <= most
+
+
+def test_fn_may_leave_another_stream_current(torch):
+    def elsewhere(x):
+        result = x + 1
+        torch.cuda.set_stream(torch.cuda.Stream())
+        torch.cuda.current_stream().wait_stream(used[-1])
+        used.append(torch.cuda.current_stream())
+        return result
+
+    x = gpuferry.pinned_empty((8, 32 * MIB), "u1")
+    x[:] = np.arange(8, dtype="u1")[:, None]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        used = [torch.cuda.current_stream()]
+        assert np.array_equal(map_chunks(elsewhere, x, chunk=1, using="torch"), x + 1)
 
 
 @pytest.mark.parametrize("elsewhere", [False, True])

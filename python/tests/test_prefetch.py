@@ -41,6 +41,7 @@ def test_a_source_may_reuse_its_buffers_and_its_containers(using):
 
 def test_what_is_no_array_of_numbers_passes_through():
     others = ["text", b"bytes", 3, 2.5, None, np.float32(1), np.array(["a"]), object()]
+    others.append(np.ma.masked_all(1))
     [(array, *passed)] = prefetch([(whole(3), *others)])
     assert type(array) is DeviceArray
     assert all(each is other for each, other in zip(passed, others, strict=True))

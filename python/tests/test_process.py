@@ -39,6 +39,31 @@ def test_a_forked_child_reads_results_drops_anything_and_is_told_to_spawn():
     """)
 
 
+def test_a_child_knows_of_the_fork_when_it_drops_other_threads_locals():
+    run_alone("""
+        import os, threading
+
+        class Witness:
+            def __del__(self):
+                try:
+                    stream.is_idle()
+                except gpuferry.ForkError:
+                    os._exit(0)
+
+        def hold():
+            local.witness = Witness()
+            barrier.wait(), barrier.wait()
+
+        stream, local, barrier = gpuferry.Stream(), threading.local(), threading.Barrier(2)
+        threading.Thread(target=hold).start()
+        barrier.wait()
+        if os.fork() == 0:
+            os._exit(1)
+        barrier.wait()
+        assert os.wait()[1] == 0
+    """)
+
+
 @pytest.mark.parametrize("attempt", range(3))
 def test_an_exit_with_live_arrays_and_uploads_is_quiet(attempt):
     printed = run_alone("""
@@ -47,6 +72,16 @@ def test_an_exit_with_live_arrays_and_uploads_is_quiet(attempt):
         live = [gpuferry.to_device(x).__dlpack__(), gpuferry.to_host(gpuferry.to_device(x))]
         batches = gpuferry.prefetch(itertools.repeat(x), depth=20)
         next(batches)
+    """)
+    assert printed == ("", "")
+
+
+def test_an_exit_after_leaving_a_data_loader_is_quiet(torch):
+    printed = run_alone("""
+        import torch
+        loader = torch.utils.data.DataLoader(torch.rand(4096, 4096), batch_size=512)
+        for batch in gpuferry.prefetch(loader, using="torch"):
+            break
     """)
     assert printed == ("", "")
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import types
 
 import numpy as np
 import pytest
@@ -95,6 +96,21 @@ def test_an_import_keeps_strides_and_the_read_only_flag():
     assert_same(out, x)
     assert not view.writable
     assert not hasattr(to_device(x), "__cuda_array_interface__")
+
+
+@pytest.mark.cpu
+def test_the_cpu_device_never_reads_an_interfaces_address():
+    interface = {"data": (4096, False), "shape": (9,), "typestr": "|u1", "version": 3}
+    with pytest.raises((gpuferry.NoDeviceError, gpuferry.ArgumentError)):
+        to_host(types.SimpleNamespace(__cuda_array_interface__=interface))
+
+
+def test_exported_copies_are_reclaimed(own_device):
+    device = own_device()
+    d = to_device(random(4 * MIB))
+    for _ in range(30):
+        d.__dlpack__(copy=True)
+    assert device.memory_stats().device_in_use <= 32 * MIB
 
 
 @pytest.mark.gpu

@@ -118,6 +118,12 @@ def test_nests_keep_their_types():
     assert [len(x) for x in (*back["a"][0], back["c"]["u"], back["d"]["m"])] == [2, 3, 4, 5]
 
 
+def test_a_dict_whose_keys_are_its_attributes():
+    batch = type("Batch", (dict,), {})(x=np.ones(1))
+    batch.__dict__ = batch
+    assert type(to_device(batch).x) is gpuferry.DeviceArray
+
+
 def test_a_dataclass_is_a_nest():
     frame = dataclasses.make_dataclass("Frame", ["pixels", "masks"], frozen=True, slots=True)
     source, out = frame(np.ones(2), [np.arange(3)]), frame(np.zeros(2), [np.zeros(3, int)])

@@ -9,7 +9,7 @@ use pyo3::types::{IntoPyDict, PyDict};
 use crate::error::Result;
 use crate::process::Local;
 use crate::quarantine::Quarantine;
-use crate::stream::Event;
+use crate::stream::{Event, wait_for};
 
 /// The base of `gpuferry.Device`.
 #[pyclass(frozen, subclass, module = "gpuferry._native")]
@@ -56,13 +56,18 @@ impl Device {
     /// enough of the rest is waiting for a mark.
     fn _release(&self) -> Result<bool> {
         self.inner()?;
-        self.quarantine.release();
+        self.quarantine.release(usize::MAX);
         Ok(self.quarantine.wants_mark())
     }
 
-    fn _mark(&self, py: Python<'_>, wait: bool) -> Result<()> {
+    /// Marks the rest, and waits until less than `most_bytes` are held.
+    fn _mark(&self, py: Python<'_>, most_bytes: usize) -> Result<()> {
         let device = self.inner()?;
-        Ok(py.detach(|| self.quarantine.mark(device, wait))?)
+        py.detach(|| self.quarantine.mark(device))?;
+        while let Some(oldest) = self.quarantine.release(most_bytes) {
+            wait_for(py, &oldest)?;
+        }
+        Ok(())
     }
 
     fn _record(&self, py: Python<'_>) -> Result<Event> {

@@ -17,6 +17,8 @@ mod view;
 
 #[pyo3::pymodule]
 mod _native {
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use crate::{
         array::DeviceArray,
@@ -25,7 +27,6 @@ mod _native {
         dlpack::import_dlpack,
         pinned::PinnedMemory,
         pipeline::{fits_pipeline, run_pipeline},
-        process::note_fork,
         stream::{Event, Stream},
         upload::{duplicate, upload},
         view::View,
@@ -35,4 +36,9 @@ mod _native {
     const PIPELINE_DEPTH: usize = crate::pipeline::DEPTH;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+        Ok(crate::process::count_forks()?)
+    }
 }

@@ -50,7 +50,8 @@ pub(crate) fn run_pipeline(
     for output in &outputs {
         let (start, layout) = against_packed(output)?.side(0)?;
         // SAFETY: so is this, and the package has checked that it is writable. It shares elements with
-        // an input only row for row, and a chunk comes down after it went up.
+        // an input only row for row, and a chunk comes down after it went up. The pipeline keeps only
+        // the addresses of these slices, so no two that overlap are ever in use at once.
         let memory = unsafe { host_bytes_mut(start, layout.required_bytes()) };
         pipeline = pipeline.output(layout.over(memory));
     }

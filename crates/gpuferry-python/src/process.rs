@@ -2,18 +2,22 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use pyo3::prelude::*;
-
 use crate::error::Result;
 use crate::error::exceptions::ForkError;
 
 /// The number of forks that led to this process.
 static GENERATION: AtomicUsize = AtomicUsize::new(0);
 
-/// Runs in each new child.
-#[pyfunction]
-pub(crate) fn note_fork() {
-    GENERATION.fetch_add(1, Ordering::Relaxed);
+/// Python's own hooks would run too late: a child first drops the other threads' locals.
+pub(crate) fn count_forks() -> std::io::Result<()> {
+    extern "C" fn in_child() {
+        GENERATION.fetch_add(1, Ordering::Relaxed);
+    }
+    // SAFETY: the handler is safe after a fork, and Python never unloads an extension.
+    match unsafe { libc::pthread_atfork(None, None, Some(in_child)) } {
+        0 => Ok(()),
+        code => Err(std::io::Error::from_raw_os_error(code)),
+    }
 }
 
 /// A value that a forked child can't use, and leaks instead of dropping.

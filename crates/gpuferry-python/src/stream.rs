@@ -112,22 +112,7 @@ impl Event {
 
     /// Waits for the work before it.
     fn synchronize(&self, py: Python<'_>) -> Result<()> {
-        let (event, started) = (self.0.get()?, Instant::now());
-        let wait_a_while = || -> gpuferry::Result<bool> {
-            let checked = Instant::now();
-            while !event.is_complete()? {
-                match started.elapsed() {
-                    _ if checked.elapsed() > BETWEEN_SIGNAL_CHECKS => return Ok(false),
-                    waited if waited < LONGEST_SPIN => std::thread::yield_now(),
-                    waited => std::thread::sleep((waited / 100).min(LONGEST_SPIN)),
-                }
-            }
-            Ok(true)
-        };
-        while !py.detach(wait_a_while)? {
-            py.check_signals()?;
-        }
-        Ok(())
+        wait_for(py, self.0.get()?)
     }
 
     /// Waits for both events, and returns the device's time from `earlier` to this one in seconds.
@@ -138,4 +123,23 @@ impl Event {
         let (end, start) = (self.0.get()?, earlier.0.get()?);
         Ok(end.elapsed_since(start)?.as_secs_f64() - start.elapsed_since(end)?.as_secs_f64())
     }
+}
+
+pub(crate) fn wait_for(py: Python<'_>, event: &gpuferry::Event) -> Result<()> {
+    let started = Instant::now();
+    let wait_a_while = || -> gpuferry::Result<bool> {
+        let checked = Instant::now();
+        while !event.is_complete()? {
+            match started.elapsed() {
+                _ if checked.elapsed() > BETWEEN_SIGNAL_CHECKS => return Ok(false),
+                waited if waited < LONGEST_SPIN => std::thread::yield_now(),
+                waited => std::thread::sleep((waited / 100).min(LONGEST_SPIN)),
+            }
+        }
+        Ok(true)
+    };
+    while !py.detach(wait_a_while)? {
+        py.check_signals()?;
+    }
+    Ok(())
 }
