@@ -81,7 +81,7 @@ def in_order(
 
     That is `stream` if there is one. Otherwise it is the owner's, which saves an event.
     """
-    if known := peer_view(array, writing):
+    if known := _peer_view(array, writing):
         view, handle = known
     elif isinstance(array, DeviceArray):
         stream = stream or device._own_stream()
@@ -92,7 +92,7 @@ def in_order(
         return array, stream
     elif hasattr(array, "__dlpack__"):
         if writing and _is_instance(array, "jax", "Array"):
-            raise ArgumentError("out is a JAX array, which never changes; leave out away")
+            raise ArgumentError("out is a JAX array, which never changes; call without out")
         stream = stream or device._own_stream()
         return _native.import_dlpack(_capsule(array, stream.handle)), stream
     else:
@@ -107,7 +107,7 @@ def in_order(
     return view, stream
 
 
-def peer_view(array: Any, writing: bool = False) -> tuple[View, int | None] | None:
+def _peer_view(array: Any, writing: bool = False) -> tuple[View, int | None] | None:
     """A GPU array of PyTorch or CuPy, and that library's current stream.
 
     Their DLPack exports take longer than a small copy, and refuse or garble some views.
@@ -185,6 +185,5 @@ def _interface_view(array: Any) -> tuple[View, int | None]:
         raise ArrayTypeError("can't move a masked device array; move its data and its mask apart")
     (address, is_read_only), dtype = interface["data"], np.dtype(interface["typestr"])
     shape, strides = interface["shape"], interface.get("strides")
-    return View(array, address or 0, shape, strides, dtype, not is_read_only), interface.get(
-        "stream"
-    )
+    view = View(array, address or 0, shape, strides, dtype, not is_read_only)
+    return view, interface.get("stream")

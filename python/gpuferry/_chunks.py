@@ -10,7 +10,7 @@ import numpy as np
 from gpuferry import _arrays, _dtypes, _libraries, _native, _overlap, _pinned, _transfer
 from gpuferry._arrays import Described, Host
 from gpuferry._errors import ArgumentError, ArrayTypeError, DeviceError, whole_number
-from gpuferry._libraries import Library
+from gpuferry._library import Library
 from gpuferry._native import View
 
 # The first chunk shows the results' types, so nothing overlaps it. By default it is this short.

@@ -13,7 +13,7 @@ _HOST = (1, 0)
 
 def as_numpy(array: DeviceArray, dtype: Any, copy: bool | None) -> Host:
     if copy is False:
-        raise ArgumentError("a DeviceArray reaches NumPy only as a copy; leave copy=False away")
+        raise ArgumentError("a DeviceArray reaches NumPy only as a copy; drop copy=False")
     result: Host = to_host(array)
     return result if dtype is None else result.astype(dtype, copy=False)
 

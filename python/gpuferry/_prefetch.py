@@ -16,7 +16,7 @@ import numpy as np
 from gpuferry import _arrays, _dtypes, _libraries, _native, _nest
 from gpuferry._arrays import Host
 from gpuferry._errors import ArgumentError, ArrayTypeError, ForkError, whole_number
-from gpuferry._libraries import Library
+from gpuferry._library import Library
 from gpuferry._native import DeviceArray
 
 

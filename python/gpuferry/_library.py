@@ -1,0 +1,156 @@
+"""How uploaded bytes become the arrays of a library."""
+
+import abc
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpuferry import _dtypes, _native
+from gpuferry._arrays import Host
+from gpuferry._device import Device
+from gpuferry._dtypes import Dtype
+from gpuferry._native import DeviceArray, View
+
+Shape = tuple[int, ...]
+Cutter = Callable[[int, Shape], Any]
+
+# Up to this many arrays go straight into the library's memory. More are faster as one batch.
+_MOST_DIRECT = 3
+# Up to this many get an allocation each, so that keeping one doesn't keep the others.
+_MOST_APART = 64
+# Beyond this, uploads wait for a busy stream rather than take their memory twice.
+_LARGEST_STOPOVER = 1 << 30
+
+
+class Library:
+    """`DeviceArray` itself, and the base of the others."""
+
+    def __init__(self, device: Device, module: Any = None) -> None:
+        self.device = device
+        self.module = module
+
+    @staticmethod
+    def current_ordinal(module: Any) -> int | None:
+        """The GPU that the library would use now."""
+        return None
+
+    def stream(self) -> _native.Stream:
+        """Where the library's work goes now, or else a stream of ours."""
+        return self.device._own_stream()
+
+    def active(self) -> contextlib.AbstractContextManager[object]:
+        """Makes the device the library's current one."""
+        return contextlib.nullcontext()
+
+    def keeps_order(self, array: Any) -> bool:
+        """Whether nothing will change this array ahead of the work that is on `stream()` now."""
+        return False
+
+    def upload(self, arrays: list[Host], stream: _native.Stream | None) -> list[Any]:
+        """The library's arrays with the contents of these host arrays."""
+        return self.adopt(self._upload(arrays, stream))
+
+    def _upload(self, arrays: list[Host], stream: _native.Stream | None) -> list[DeviceArray]:
+        return self.device._allocate(_native.upload, stream or self.device._own_stream(), arrays)
+
+    def adopt(self, arrays: list[DeviceArray]) -> list[Any]:
+        """The library's arrays with these contents. It waits only if far ahead of the device."""
+        return arrays
+
+    def copies(self, views: Sequence[View]) -> list[Any]:
+        """The same for memory that holds its contents only in the order of `stream()`."""
+        allocate, stream = self.device._allocate, self.stream()
+        return self.adopt([allocate(_native.duplicate, stream, view) for view in views])
+
+
+class _Stopovers(threading.local):
+    """Keeps a thread from running far ahead of the copies that let go of our buffers."""
+
+    def __init__(self) -> None:
+        self.pending: collections.deque[tuple[_native.Event, int]] = collections.deque()
+        self.size = 0
+
+    def add(self, end: _native.Event, size: int) -> None:
+        self.pending.append((end, size))
+        self.size += size
+        while self.pending and (self.size > _LARGEST_STOPOVER or self.pending[0][0].is_complete()):
+            self.pending[0][0].synchronize()
+            self.size -= self.pending.popleft()[1]
+
+
+class Allocating(Library, abc.ABC):
+    """A library whose own allocator holds the results, so that its rules for reuse apply to them.
+
+    New memory may have served work that is still queued on the current stream. So it is written
+    straight from the host only if that stream is idle, and otherwise by a copy on that stream.
+    """
+
+    def __init__(self, device: Device, module: Any) -> None:
+        super().__init__(device, module)
+        self._stopovers = _Stopovers()
+
+    @abc.abstractmethod
+    def empty(self, shape: Shape, dtype: Dtype) -> tuple[Any, int]:
+        """A new array, and its address."""
+
+    @abc.abstractmethod
+    def cutter(self, block: Any, dtype: Dtype) -> Cutter:
+        """Makes contiguous arrays within an array of bytes, given their offset and shape."""
+
+    def upload(self, arrays: list[Host], stream: _native.Stream | None) -> list[Any]:
+        current = self.stream()
+        may_wait = sum([array.nbytes for array in arrays]) > _LARGEST_STOPOVER
+        if may_wait or len(arrays) <= _MOST_DIRECT:
+            results = [self._upload_one(array, current, stream, may_wait) for array in arrays]
+        else:
+            results = super().upload(arrays, stream)
+        if stream is not None and not current.is_idle():
+            stream.wait(current.record())
+        return results
+
+    def _upload_one(
+        self, array: Host, current: _native.Stream, stream: _native.Stream | None, may_wait: bool
+    ) -> Any:
+        result, view = self._empty_like(array)
+        carrier = stream if stream and stream.is_idle() and current.is_idle() else current
+        if not _native.copy(carrier, array, view, not may_wait):
+            self._start_copy(current, self._upload([array], stream)[0], view)
+        return result
+
+    def adopt(self, arrays: list[DeviceArray]) -> list[Any]:
+        if len(arrays) <= _MOST_APART:
+            return self.copies(arrays)
+        blocks: dict[int, Any] = {}
+        cutters: dict[tuple[int, Dtype], Cutter] = {}
+        results = []
+        for array in arrays:
+            address, offset, shape, dtype = array._place
+            if (address, dtype) not in cutters:
+                if address not in blocks:
+                    [blocks[address]] = self.copies([array._allocation()])
+                cutters[address, dtype] = self.cutter(blocks[address], dtype)
+            results.append(cutters[address, dtype](offset, shape))
+        return results
+
+    def copies(self, views: Sequence[View | DeviceArray]) -> list[Any]:
+        stream, results = self.stream(), []
+        for source in views:
+            result, view = self._empty_like(source)
+            self._start_copy(stream, source, view)
+            results.append(result)
+        return results
+
+    def _start_copy(self, stream: _native.Stream, source: View | DeviceArray, view: View) -> None:
+        _native.start_copy(stream, source, view)
+        if self.device.ordinal is None:
+            # Libraries on the CPU know no streams.
+            stream.synchronize()
+        elif isinstance(source, DeviceArray):
+            self._stopovers.add(stream.record(), source.nbytes)
+
+    def _empty_like(self, source: Host | View | DeviceArray) -> tuple[Any, View]:
+        shape, dtype = source.shape, _dtypes.native(source.dtype)
+        array, address = self.empty(shape, dtype)
+        return array, View(array, address, shape, None, dtype)
