@@ -54,9 +54,9 @@ pub struct MemoryStats {
     pub device_in_use: usize,
     /// The limit on the sum of `pinned_in_use`, `pinned_idle` and `staging_reserved`.
     pub pinned_budget: usize,
-    /// Pinned memory in live [`PinnedBuffer`]s, and memory of yours that is registered.
+    /// Pinned memory in live [`PinnedBuffer`](crate::PinnedBuffer)s, and registered memory of yours.
     pub pinned_in_use: usize,
-    /// Pinned memory that is kept for reuse, and dropped [`Registered`] buffers.
+    /// Pinned memory that is kept for reuse, and dropped [`Registered`](crate::Registered) buffers.
     pub pinned_idle: usize,
     /// The part of the budget that is set aside for staging.
     pub staging_reserved: usize,
