@@ -6,7 +6,7 @@ script. With no address it starts a cluster on this machine.
 """
 
 import sys
-from typing import Any, Literal
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -37,7 +37,7 @@ def magnitude(x: Any, y: Any) -> Any:
 
 
 def on_block(x: Any, y: Any) -> Any:
-    using: Literal["numpy", "cupy"] = "numpy" if gpuferry.get_device().ordinal is None else "cupy"
+    using = "numpy" if gpuferry.get_device().ordinal is None else "cupy"
     return gpuferry.map_chunks(magnitude, x, y, using=using)
 
 

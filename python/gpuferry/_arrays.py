@@ -110,7 +110,7 @@ def in_order(
 def _peer_view(array: Any, writing: bool = False) -> tuple[View, int | None] | None:
     """A GPU array of PyTorch or CuPy, and that library's current stream.
 
-    Their DLPack exports take longer than a small copy, and refuse or garble some views.
+    That takes no capsule and no event, and PyTorch's export refuses a tensor with a gradient.
     """
     if _is_instance(array, "torch", "Tensor"):
         tensor = _plain_tensor(array, writing)

@@ -10,7 +10,6 @@ from gpuferry._errors import ArrayTypeError, ExportError
 
 Dtype = np.dtype[Any]
 
-_KINDS = "biufc"
 # DLPack's code and bits for the types that NumPy lacks.
 _EXTENDED = {
     "bfloat16": (4, 16),
@@ -51,14 +50,14 @@ def name_of(dtype: Dtype) -> str:
 
 
 def is_supported(dtype: Dtype) -> bool:
-    if dtype.kind in _KINDS:
+    if dtype.kind in "biufc":
         return True
     return name_of(dtype) in _EXTENDED and dtype == named(name_of(dtype))
 
 
 def native(dtype: Dtype) -> Dtype:
     """The same type in this machine's byte order, if it can be moved."""
-    if dtype.kind not in _KINDS and not is_supported(dtype):
+    if not is_supported(dtype):
         raise _unsupported(dtype)
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 

@@ -7,7 +7,7 @@ LEGACY_STREAM = 1
 
 
 def torch_stream(torch: Any, ordinal: int) -> int:
-    # The public call builds a Stream object, which takes half as long as a small copy.
+    # The public call builds a Stream object each time.
     raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
     return (
         raw(ordinal) if raw else torch.cuda.current_stream(ordinal).cuda_stream

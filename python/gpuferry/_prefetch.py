@@ -120,7 +120,7 @@ class _Pass:
     def _ask_ahead(self) -> None:
         while self._items is not None and len(self._ahead) <= self._depth:
             if self._ahead:
-                self._ahead[-1].upload.exception()
+                wait([self._ahead[-1].upload])
             try:
                 self._ahead.append(self._send(next(self._items)))
             except Exception as error:
