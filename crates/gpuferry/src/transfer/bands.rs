@@ -108,7 +108,10 @@ impl<'a> Bands<'a> {
     unsafe fn post(&self, band: usize) -> Ticket<'a> {
         let (Transfer { means, pace, urgency, .. }, (range, berth)) =
             (self.transfer, self.place(band));
-        let pace = if *pace == Pace::Alone && self.count() > 1 { Pace::Pipelined } else { *pace };
+        // Nothing follows an upload's last band to push it out of the workers' caches.
+        let ends_upload = self.copy.direction == Direction::Upload && band + 1 == self.count();
+        let is_followed = *pace == Pace::Alone && self.count() > 1 && !ends_upload;
+        let pace = if is_followed { Pace::Pipelined } else { *pace };
         // SAFETY: the caller's promise.
         unsafe { means.stager.post(self.copy.host_leg(range, berth.address), pace, *urgency) }
     }
