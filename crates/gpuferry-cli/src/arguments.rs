@@ -35,6 +35,8 @@ pub enum Command {
         /// The number of floats in each array
         #[arg(long, default_value_t = 1 << 24)]
         n: usize,
+        #[command(flatten)]
+        views: ViewArguments,
     },
     /// Stream .npy files through a kernel
     Run(Box<RunArguments>),
@@ -42,10 +44,37 @@ pub enum Command {
     Bench {
         /// What to measure [default: everything]
         suite: Option<Suite>,
-        /// Use smaller sizes and fewer rounds
+        /// Use smaller sizes and fewer rounds, and end within 20 seconds
         #[arg(long)]
         quick: bool,
+        #[command(flatten)]
+        views: ViewArguments,
     },
+    /// Show a saved trace: its timelines and verdicts
+    Report {
+        /// What --trace, GPUFERRY_TRACE or a program wrote
+        #[arg(value_name = "TRACE")]
+        saved: PathBuf,
+        /// Write it as one HTML page too
+        #[arg(long, short = 'o', value_name = "FILE")]
+        report: Option<PathBuf>,
+    },
+}
+
+#[derive(Clone, Debug, Default, Args)]
+#[command(next_help_heading = "Where the time went")]
+pub struct ViewArguments {
+    /// Print timelines and verdicts; the next two imply it
+    #[arg(long)]
+    pub timeline: bool,
+
+    /// Write them as Chrome trace JSON, for Perfetto and `gpuferry report`
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+
+    /// Write them as one HTML page
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -58,6 +87,10 @@ pub enum Suite {
     Gather,
     /// Priorities, urgent copies, the cost of ordering, and drops beside a long kernel
     Streams,
+    /// A pipeline against the floor of its work, its chunk sizes, and the cost of tracing
+    Overlap,
+    /// Programs with one fault each: their verdicts, and what the advice gains
+    Verdicts,
 }
 
 #[derive(Debug, Args)]
@@ -109,4 +142,7 @@ pub struct RunArguments {
     /// The rows along axis 0 in a chunk [default: chosen from the sizes]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     pub chunk_rows: Option<usize>,
+
+    #[command(flatten)]
+    pub views: ViewArguments,
 }

@@ -6,7 +6,7 @@ use gpuferry::{Device, DeviceInfo, DeviceKind};
 use crate::report::{Report, describe};
 
 pub fn run(device: &Device) -> Report {
-    let mut report = Report::default();
+    let mut report = Report::on(device);
     let listed = Device::list();
     let no_gpu = listed.as_ref().err().map(ToString::to_string);
     let mut devices = listed.unwrap_or_default();

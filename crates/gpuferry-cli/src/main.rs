@@ -5,10 +5,12 @@ mod bench;
 mod info;
 mod measure;
 mod npy;
+mod output;
 mod progress;
 mod report;
 mod run;
 mod vecadd;
+mod views;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -17,7 +19,9 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use gpuferry::{Device, DeviceSelector};
 
-use crate::arguments::{Arguments, Command};
+use crate::arguments::{Arguments, Command, ViewArguments};
+use crate::report::Report;
+use crate::views::Views;
 
 fn main() -> ExitCode {
     match execute(Arguments::parse()) {
@@ -30,18 +34,11 @@ fn main() -> ExitCode {
 }
 
 fn execute(Arguments { device, json, command }: Arguments) -> Result<()> {
-    let selector = device.map_or_else(DeviceSelector::from_env, Ok)?;
-    let device = Device::builder().open(selector)?;
-    if let Some(reason) = device.fallback_reason().filter(|_| !matches!(command, Command::Info)) {
-        let _ = writeln!(std::io::stderr(), "note: using the CPU device, as there is {reason}");
-    }
-    let report = match command {
-        Command::Info => info::run(&device),
-        Command::Vecadd { n } => vecadd::run(&device, n)?,
-        Command::Run(arguments) => run::run(&device, &arguments)?,
-        Command::Bench { suite, quick } => bench::run(&device, selector, suite, quick)?,
-    };
-    let text = if json { format!("{:#}", report.to_json(&device)) } else { report.text.clone() };
+    let views = views_of(&command)?;
+    let mut report = perform(device, command, views.are_wanted())?;
+    views.show(&mut report);
+    let saved = views.save(&report.recorded);
+    let text = if json { format!("{:#}", report.to_json()) } else { report.text.clone() };
     match writeln!(std::io::stdout(), "{text}") {
         // The reader has seen all that it wants.
         Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
@@ -53,5 +50,44 @@ fn execute(Arguments { device, json, command }: Arguments) -> Result<()> {
         "wrong bytes in {}; please report this, with the output of `gpuferry info`",
         wrong.join(", ")
     );
-    Ok(())
+    saved
+}
+
+fn views_of(command: &Command) -> Result<Views> {
+    match command {
+        Command::Info => Views::new(&ViewArguments::default(), Vec::new()),
+        Command::Vecadd { views, .. } | Command::Bench { views, .. } => {
+            Views::new(views, Vec::new())
+        }
+        Command::Run(run) => {
+            let in_use = run.inputs.iter().chain([&run.output, &run.kernel]);
+            Views::new(&run.views, in_use.cloned().collect())
+        }
+        Command::Report { saved, report } => {
+            let views = ViewArguments { timeline: true, trace: None, report: report.clone() };
+            Views::new(&views, vec![saved.clone()])
+        }
+    }
+}
+
+fn perform(wanted: Option<DeviceSelector>, command: Command, is_traced: bool) -> Result<Report> {
+    let selector = || wanted.map_or_else(DeviceSelector::from_env, Ok);
+    let open = || anyhow::Ok(Device::builder().open(selector()?)?);
+    let open_and_tell = || {
+        open().inspect(|device| {
+            if let Some(reason) = device.fallback_reason() {
+                let _ =
+                    writeln!(std::io::stderr(), "note: using the CPU device, as there is {reason}");
+            }
+        })
+    };
+    match command {
+        Command::Info => Ok(info::run(&open()?)),
+        Command::Vecadd { n, .. } => vecadd::run(&open_and_tell()?, n, is_traced),
+        Command::Run(arguments) => run::run(&open_and_tell()?, &arguments, is_traced),
+        Command::Bench { suite, quick, .. } => {
+            bench::run(&open_and_tell()?, selector()?, suite, quick, is_traced)
+        }
+        Command::Report { saved, .. } => views::load(&saved),
+    }
 }

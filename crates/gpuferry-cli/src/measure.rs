@@ -1,12 +1,14 @@
 //! What the benchmarks share: timing contenders fairly, and their data.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use gpuferry::Pod;
+use gpuferry::trace::{Recording, Trace};
+use gpuferry::{Device, Pod};
 
-use crate::report::Check;
+use crate::report::{Check, Measurement};
 
 /// One run of one contender.
 #[derive(Clone, Copy, Debug)]
@@ -21,9 +23,24 @@ pub struct Timing {
     pub median: Duration,
     /// Without the first run.
     pub worst: Duration,
+    /// Half the distance between the quartiles, as a share of the median.
+    pub spread: f64,
     pub first: Duration,
     /// Over every run.
     pub check: Check,
+}
+
+impl Timing {
+    /// A figure that comes from the median, with the spread beside it.
+    pub fn show(&self, figure: String) -> String {
+        format!("{figure} {:>4}", format!("±{:.0}%", 100.0 * self.spread))
+    }
+
+    /// The result for such a figure.
+    pub fn result(&self, name: impl Into<String>, value: f64, unit: &'static str) -> Measurement {
+        let result = Measurement::new(name, value, unit, self.check).with("spread", self.spread);
+        result.with("first_call_ms", milliseconds(self.first))
+    }
 }
 
 /// Runs each contender once to warm up, and then `rounds` times. They take turns in a shuffled
@@ -58,27 +75,58 @@ pub fn contest_within<C: Copy>(
     let summarize = |samples: &Vec<Sample>| Timing {
         median: median(samples[1..].iter().map(|sample| sample.time)),
         worst: samples[1..].iter().map(|sample| sample.time).max().unwrap_or_default(),
+        spread: spread(samples[1..].iter().map(|sample| sample.time)),
         first: samples[0].time,
         check: samples.iter().all(|sample| sample.right).into(),
     };
     Ok(samples.iter().map(summarize).collect())
 }
 
-pub fn median(times: impl Iterator<Item = Duration>) -> Duration {
+fn quartiles(times: impl Iterator<Item = Duration>) -> [Duration; 3] {
     let mut times: Vec<_> = times.collect();
     times.sort();
-    times.get(times.len() / 2).copied().unwrap_or_default()
+    [1, 2, 3].map(|quarters| times.get(times.len() * quarters / 4).copied().unwrap_or_default())
+}
+
+pub fn median(times: impl Iterator<Item = Duration>) -> Duration {
+    quartiles(times)[1]
+}
+
+pub fn spread(times: impl Iterator<Item = Duration>) -> f64 {
+    let [low, middle, high] = quartiles(times);
+    ratio(high - low, middle) / 2.0
+}
+
+thread_local! {
+    /// What `traced` asks of the next `timed`, and its answer.
+    static TO_RECORD: Cell<Option<(Device, String)>> = const { Cell::new(None) };
+    static RECORDED: Cell<Option<gpuferry::Result<Trace>>> = const { Cell::new(None) };
+}
+
+/// Records the part of a run that is `timed`, without its preparation and its check.
+pub fn traced<T>(
+    device: &Device,
+    name: &str,
+    run: impl FnOnce() -> Result<T>,
+) -> Result<(T, Trace)> {
+    TO_RECORD.set(Some((device.clone(), name.into())));
+    let value = run().inspect_err(|_| TO_RECORD.set(None))?;
+    Ok((value, RECORDED.take().context("the run timed nothing")??))
 }
 
 /// Times `work`, once gpuferry's workers have gone to sleep, so that waking them counts.
 pub fn timed<T, E>(work: impl FnOnce() -> Result<T, E>) -> Result<(T, Duration), E> {
+    let recording = TO_RECORD.take().map(|(device, name)| device.start_trace(name));
     let idle_since = Instant::now();
     while idle_since.elapsed() < Duration::from_micros(500) {
         std::hint::spin_loop();
     }
     let start = Instant::now();
-    let value = work()?;
-    Ok((value, start.elapsed()))
+    let (value, time) = (work()?, start.elapsed());
+    if let Some(recording) = recording {
+        RECORDED.set(Some(recording.and_then(Recording::finish)));
+    }
+    Ok((value, time))
 }
 
 pub fn milliseconds(time: Duration) -> f64 {
@@ -149,6 +197,7 @@ mod tests {
             (timing.first.as_millis(), timing.median.as_millis(), timing.check),
             (900, 2, Check::Wrong)
         );
+        assert_eq!(timing.show("2".into()), "2 ±50%");
     }
 
     #[test]

@@ -2,10 +2,13 @@
 
 use std::fmt;
 
+use anyhow::{Result, ensure};
 use comfy_table::{CellAlignment, Table, presets};
-use gpuferry::{Device, DeviceInfo, DeviceKind};
+use gpuferry::{Device, DeviceInfo, DeviceKind, trace};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
+
+use crate::measure::{Sample, traced};
 
 const SCHEMA: u32 = 1;
 
@@ -94,9 +97,20 @@ pub struct Report {
     pub results: Vec<Measurement>,
     targets: Vec<Target>,
     details: Map<String, Value>,
+    /// Whether anybody will look at `recorded`.
+    pub is_traced: bool,
+    pub recorded: trace::Report,
 }
 
 impl Report {
+    pub fn on(device: &Device) -> Self {
+        let (mut report, mut used) = (Self::default(), describe(device.info()));
+        used["workers"] = device.workers().into();
+        used["fallback_reason"] = device.fallback_reason().map(ToString::to_string).into();
+        report.detail("device", used);
+        report
+    }
+
     /// A report whose text opens by saying where the timings come from.
     pub fn titled(title: &str, device: &Device) -> Self {
         let caveat = if device.info().kind == DeviceKind::Cpu {
@@ -104,7 +118,22 @@ impl Report {
         } else {
             ""
         };
-        Self { text: format!("{title} on {}{caveat}", device.info().name), ..Self::default() }
+        Self { text: format!("{title} on {}{caveat}", device.info().name), ..Self::on(device) }
+    }
+
+    /// Records one more run if traces are wanted, so that recording touches no figure.
+    pub fn trace(
+        &mut self,
+        device: &Device,
+        name: &str,
+        run: impl FnOnce() -> Result<Sample>,
+    ) -> Result<()> {
+        if self.is_traced {
+            let (sample, trace) = traced(device, name, run)?;
+            ensure!(sample.right, "wrong bytes in the traced run of {name}; please report this");
+            self.recorded.traces.push(trace);
+        }
+        Ok(())
     }
 
     pub fn paragraph(&mut self, text: impl fmt::Display) {
@@ -151,11 +180,8 @@ impl Report {
             .collect()
     }
 
-    pub fn to_json(&self, device: &Device) -> Value {
-        let mut used = describe(device.info());
-        used["workers"] = device.workers().into();
-        used["fallback_reason"] = device.fallback_reason().map(ToString::to_string).into();
-        let mut report = json!({"schema": SCHEMA, "device": used, "results": self.results, "targets": self.targets});
+    pub fn to_json(&self) -> Value {
+        let mut report = json!({"schema": SCHEMA, "device": null, "results": self.results, "targets": self.targets});
         for (key, value) in &self.details {
             report[key] = value.clone();
         }
@@ -189,7 +215,7 @@ mod tests {
             report.results.push(Measurement::new(name, 1.0, "ms", check));
         }
         report.targets(vec![Target::new("missed", 0.5, Bound::AtLeast(0.9))]);
-        let json = report.to_json(&Device::cpu().unwrap());
+        let json = report.to_json();
         assert_eq!(
             [0, 1, 2].map(|index| json["results"][index]["verified"].as_bool().unwrap()),
             [true, false, false]

@@ -171,6 +171,11 @@ pub enum Error {
     #[non_exhaustive]
     NoThread { reason: String },
 
+    /// A file is no trace that this version can read.
+    #[error("{problem}")]
+    #[non_exhaustive]
+    InvalidTrace { problem: String },
+
     /// The caller's own error, passed through a scope or a pipeline. See [`Error::user`].
     #[error(transparent)]
     User(Arc<dyn std::error::Error + Send + Sync>),

@@ -5,7 +5,8 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 /// A real GPU, or the stand-in that runs on threads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum DeviceKind {
     /// An NVIDIA GPU.

@@ -21,6 +21,7 @@
 //! | Find races in `unsafe` code | [`DeviceBuilder::check_races`] |
 //! | Run a kernel | [`Device::compile`], [`Device::load_ptx`], [`Kernel::from_fn`], [`Stream::launch`] |
 //! | Overlap upload, kernel and download | [`Pipeline`], or [`FramePipeline`] for an iterator |
+//! | See where the time went | [`Device::start_trace`] and the module [`trace`] |
 //!
 //! The driver is loaded at run time, so no CUDA toolkit is needed to build or to run.
 
@@ -35,12 +36,15 @@ mod memory;
 mod order;
 mod pipeline;
 mod race;
+mod route;
 mod stream;
+pub mod trace;
 mod transfer;
 
 /// The element types that can be copied. To derive it for a struct, depend on `bytemuck` too.
 pub use bytemuck::Pod;
 
+pub use crate::backend::StreamKind;
 pub use crate::device::{Device, DeviceBuilder, DeviceSelector, MemoryStats};
 pub use crate::error::{Error, HandoverError, Result};
 pub use crate::info::{DeviceInfo, DeviceKind, Version};
@@ -53,13 +57,11 @@ pub use crate::memory::{
 };
 pub use crate::pipeline::{Chunk, FramePipeline, Pipeline, PipelineSummary};
 pub use crate::race::{CallSite, Race, RaceAccess};
+pub use crate::route::{CopyReport, Route, RouteChoice};
 pub use crate::stream::{
     Event, PendingCopy, PerThreadStream, Priority, RawAccess, Scope, Stream, StreamBuilder,
-    StreamKind,
 };
-pub use crate::transfer::{
-    CopyReport, Destination, Gather, Lent, Route, RouteChoice, Scatter, Source, Strided,
-};
+pub use crate::transfer::{Destination, Gather, Lent, Scatter, Source, Strided};
 
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]

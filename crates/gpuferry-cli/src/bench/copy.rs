@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use gpuferry::trace::Curve;
 use gpuferry::{Device, DeviceKind, DeviceSelector};
 use indicatif::ProgressBar;
 use rustix::time::{ClockId, clock_gettime};
@@ -14,6 +15,8 @@ use crate::measure::{Sample, Timing, contest, gigabytes_per_second, milliseconds
 use crate::progress;
 use crate::report::{Bound, Check, Measurement, Report, Target};
 
+const CONTENDERS: [Contender; 4] =
+    [Contender::Ordinary, Contender::Pinned, Contender::Plain, Contender::Link];
 const WORKER_COUNTS: [usize; 3] = [2, 4, 8];
 
 struct Bench<'a> {
@@ -56,15 +59,12 @@ pub fn run(
     let mut rows = Vec::new();
     for way in [Way::Up, Way::Down] {
         for &bytes in &sizes {
-            rows.push(bench.time(
-                &mut course,
-                way,
-                bytes,
-                "",
-                &[Contender::Ordinary, Contender::Pinned, Contender::Plain, Contender::Link],
-            )?);
+            rows.push(bench.time(&mut course, way, bytes, "", &CONTENDERS)?);
         }
+        let name = format!("copy/{}/{}/ordinary", way.name(), size_name(large));
+        bench.report.trace(device, &name, || course.run(Contender::Ordinary, way, large))?;
     }
+    bench.chart(&rows);
     rows.push(bench.time(
         &mut course,
         Way::DownNew,
@@ -132,6 +132,22 @@ impl Bench<'_> {
         Ok(Row { label, way, bytes, timings: contenders.into_iter().zip(timings).collect() })
     }
 
+    fn chart(&mut self, rows: &[Row]) {
+        for (way, chart) in [(Way::Up, "Upload"), (Way::Down, "Download")] {
+            for contender in CONTENDERS {
+                let point = |row: &Row| {
+                    Some((
+                        row.bytes,
+                        1e9 * gigabytes_per_second(row.bytes, row.timing(contender)?.median),
+                    ))
+                };
+                let points = rows.iter().filter(|row| row.way == way).filter_map(point);
+                let curve = Curve::new(chart, self.name(contender), points);
+                self.report.recorded.curves.push(curve);
+            }
+        }
+    }
+
     fn hold_against_targets(&mut self, rows: &[Row]) {
         for row in rows {
             let (contender, baseline, least) = match (row.way, row.bytes / MIB) {
@@ -176,25 +192,20 @@ impl Bench<'_> {
     }
 
     fn tabulate(&mut self, rows: &[Row]) {
-        let all = [Contender::Ordinary, Contender::Pinned, Contender::Plain, Contender::Link];
-        let columns = if self.on_gpu { &all[..] } else { &all[..3] };
+        let columns = &CONTENDERS[..3 + usize::from(self.on_gpu)];
         let mut lines = Vec::new();
         for row in rows {
             for &(contender, timing) in &row.timings {
                 let name = format!("copy/{}/{}", row.label, self.name(contender));
-                let result = Measurement::new(
-                    name,
-                    gigabytes_per_second(row.bytes, timing.median),
-                    "GB/s",
-                    timing.check,
-                );
                 let result =
-                    result.with("bytes", row.bytes).with("ms", milliseconds(timing.median));
-                self.report.results.push(result.with("first_call_ms", milliseconds(timing.first)));
+                    timing.result(name, gigabytes_per_second(row.bytes, timing.median), "GB/s");
+                self.report
+                    .results
+                    .push(result.with("bytes", row.bytes).with("ms", milliseconds(timing.median)));
             }
             let rate = |&contender: &Contender| {
                 row.timing(contender).map_or(String::new(), |timing| {
-                    format!("{:.2}", gigabytes_per_second(row.bytes, timing.median))
+                    timing.show(format!("{:.2}", gigabytes_per_second(row.bytes, timing.median)))
                 })
             };
             let ordinary = row.timings[0].1;
@@ -245,13 +256,10 @@ impl Bench<'_> {
         let mut lines = Vec::new();
         for (name, timing) in ["gpuferry", "cuMemHostAlloc"].into_iter().zip(&timings) {
             let (ms, first) = (milliseconds(timing.median), milliseconds(timing.first));
-            self.report.results.push(
-                Measurement::new(format!("copy/{label}/{name}"), ms, "ms", timing.check)
-                    .with("first_call_ms", first),
-            );
+            self.report.results.push(timing.result(format!("copy/{label}/{name}"), ms, "ms"));
             lines.push(vec![
                 name.into(),
-                format!("{ms:.1}"),
+                timing.show(format!("{ms:.1}")),
                 format!("{first:.1}"),
                 timing.check.to_string(),
             ]);

@@ -3,9 +3,11 @@
 mod bare;
 mod copy;
 mod course;
+mod overlap;
 mod remote;
 mod shape;
 mod shaped;
+mod sheet;
 mod streams;
 
 use anyhow::Result;
@@ -22,9 +24,12 @@ pub fn run(
     selector: DeviceSelector,
     suite: Option<Suite>,
     quick: bool,
+    is_traced: bool,
 ) -> Result<Report> {
     let mut report = Report::titled("Benchmarks", device);
+    report.paragraph("Figures are medians; ± is half the distance between the quartiles.");
     report.detail("quick", quick);
+    report.is_traced = is_traced;
     if matches!(suite, None | Some(Suite::Copy)) {
         copy::run(&mut report, device, selector, quick)?;
     }
@@ -36,6 +41,12 @@ pub fn run(
     }
     if matches!(suite, None | Some(Suite::Streams)) {
         streams::run(&mut report, device, quick)?;
+    }
+    if matches!(suite, None | Some(Suite::Overlap)) {
+        overlap::run(&mut report, device, quick)?;
+    }
+    if matches!(suite, None | Some(Suite::Verdicts)) {
+        overlap::verdicts::run(&mut report, device, selector, quick)?;
     }
     Ok(report)
 }

@@ -10,7 +10,7 @@ use super::shape::{Pitched, Shape};
 use super::{MIB, size_name};
 use crate::measure::{Timing, contest_within, gigabytes_per_second, milliseconds};
 use crate::progress;
-use crate::report::{Bound, Check, Measurement, Report, Target};
+use crate::report::{Bound, Check, Report, Target};
 
 const COLUMNS: [Contender; 6] = [
     Contender::Ordinary,
@@ -134,6 +134,12 @@ fn run(
             rows.push(time(&mut course, case, way, on_gpu, quick)?);
             bar.inc(1);
         }
+        if let Some(Case { label, shape, .. }) = cases.last() {
+            let name = format!("{suite}/{}/{label}/ordinary", way.name());
+            report.trace(device, &name, || {
+                Ok(course.run_shaped(Contender::Ordinary, way, shape)?.0)
+            })?;
+        }
     }
     tabulate(report, suite, &rows, on_gpu);
     if on_gpu {
@@ -190,15 +196,16 @@ fn tabulate(report: &mut Report, suite: &str, rows: &[Row<'_>], on_gpu: bool) {
     for row in rows {
         for &(contender, rate, timing, route) in &row.results {
             let name = format!("{suite}/{}/{}", row.label(), contender.name(on_gpu));
-            let result = Measurement::new(name, rate, "GB/s", timing.check)
+            let result = timing
+                .result(name, rate, "GB/s")
                 .with("bytes", contender.runs_of(&row.case.shape) * row.case.shape.width())
                 .with("ms", milliseconds(timing.median))
-                .with("first_call_ms", milliseconds(timing.first))
                 .with("route", route.map(|route| route.to_string()));
             report.results.push(result);
         }
         let rate = |&contender: &Contender| {
-            row.rate(contender).map_or(String::new(), |rate| format!("{rate:.3}"))
+            let result = row.results.iter().find(|result| result.0 == contender);
+            result.map_or(String::new(), |(_, rate, timing, _)| timing.show(format!("{rate:.3}")))
         };
         let routes: Vec<_> =
             row.results.iter().filter_map(|&(.., route)| Some(route?.to_string())).collect();

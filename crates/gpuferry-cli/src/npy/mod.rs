@@ -6,7 +6,6 @@
 mod dtype;
 mod header;
 mod input;
-mod output;
 mod region;
 mod reorder;
 mod selection;
@@ -14,5 +13,4 @@ mod selection;
 pub use self::dtype::{Dtype, Kind};
 pub use self::header::{Header, shape_text};
 pub use self::input::Input;
-pub use self::output::Output;
 pub use self::region::Region;

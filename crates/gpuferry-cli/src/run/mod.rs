@@ -12,6 +12,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
+use gpuferry::trace::Recording;
 use gpuferry::{Chunk, Device, Pipeline, PipelineSummary};
 use serde_json::json;
 
@@ -19,7 +20,8 @@ pub use self::scalar::Scalar;
 use self::windows::{Cut, Rows};
 use crate::arguments::RunArguments;
 use crate::measure::{gigabytes_per_second, milliseconds};
-use crate::npy::{Header, Input, Output, shape_text};
+use crate::npy::{Header, Input, shape_text};
+use crate::output::Output;
 use crate::progress;
 use crate::report::{Check, Measurement, Report};
 
@@ -31,7 +33,9 @@ trait Operation {
     fn check(&self, inputs: &[&[u8]], output: &[u8], rows: Range<usize>) -> Check;
 }
 
-pub fn run(device: &Device, arguments: &RunArguments) -> Result<Report> {
+pub fn run(device: &Device, arguments: &RunArguments, is_traced: bool) -> Result<Report> {
+    let name = format!("run {}", arguments.kernel.display());
+    let recording = is_traced.then(|| device.start_trace(name)).transpose()?;
     let started = Instant::now();
     let inputs = open_inputs(arguments)?;
     let first = &inputs[0].header;
@@ -50,7 +54,8 @@ pub fn run(device: &Device, arguments: &RunArguments) -> Result<Report> {
     let fortran_order = elementwise && inputs.iter().all(|input| input.header.is_transposed());
     let header =
         Header::new(dtype, fortran_order, first.shape.clone()).context("can't make the output")?;
-    let mut output = Output::create(&arguments.output, &header)?;
+    let mut output = Output::create(&arguments.output)?;
+    output.append(&header.to_bytes())?;
     let inputs = if fortran_order { inputs } else { into_c_order(inputs, &output)? };
 
     let (summaries, check) = compute(
@@ -62,13 +67,10 @@ pub fn run(device: &Device, arguments: &RunArguments) -> Result<Report> {
         cut(arguments, &header, elementwise, halo),
     )?;
     output.finish()?;
-    Ok(report(
-        device,
-        arguments,
-        &header,
-        &summaries,
-        Measurement::new("run", milliseconds(started.elapsed()), "ms", check),
-    ))
+    let total = Measurement::new("run", milliseconds(started.elapsed()), "ms", check);
+    let mut report = report(device, arguments, &header, &summaries, total);
+    report.recorded.traces.extend(recording.map(Recording::finish).transpose()?);
+    Ok(report)
 }
 
 fn open_inputs(arguments: &RunArguments) -> Result<Vec<Input>> {

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use gpuferry::{Device, PinnedBuffer};
 
 use crate::measure::filled;
-use crate::npy::{Input, Output};
+use crate::npy::Input;
+use crate::output::Output;
 
 /// One for each of reading, computing and writing.
 const WINDOWS: usize = 3;

@@ -9,7 +9,7 @@ use serde_json::json;
 use self::routes::{Experiment, Route, Stages};
 use crate::measure::{Timing, contest, gigabytes_per_second, median, milliseconds, ratio};
 use crate::progress;
-use crate::report::{Bound, Measurement, Report, Target};
+use crate::report::{Bound, Report, Target};
 
 struct Outcome {
     route: Route,
@@ -17,10 +17,12 @@ struct Outcome {
     stages: Option<Stages>,
 }
 
-pub fn run(device: &Device, n: usize) -> Result<Report> {
+pub fn run(device: &Device, n: usize, is_traced: bool) -> Result<Report> {
     let on_gpu = device.info().kind == DeviceKind::Cuda;
     let rounds = if on_gpu { 21 } else { 5 };
-    let outcomes = measure(device, n, rounds)?;
+    let mut experiment = Experiment::new(device, n)
+        .with_context(|| format!("can't set up arrays of {n} floats (try a smaller --n)"))?;
+    let outcomes = measure(&mut experiment, rounds)?;
 
     let mut report = Report::titled(
         &format!("c = a + b on {n} floats, host to host, median of {rounds},"),
@@ -44,12 +46,14 @@ pub fn run(device: &Device, n: usize) -> Result<Report> {
         ]);
     }
     conclude(&mut report, &outcomes);
+    report.is_traced = is_traced;
+    for route in Route::ALL {
+        report.trace(device, route.name(), || Ok(experiment.run(route)?.0))?;
+    }
     Ok(report)
 }
 
-fn measure(device: &Device, n: usize, rounds: usize) -> Result<Vec<Outcome>> {
-    let mut experiment = Experiment::new(device, n)
-        .with_context(|| format!("can't set up arrays of {n} floats (try a smaller --n)"))?;
+fn measure(experiment: &mut Experiment, rounds: usize) -> Result<Vec<Outcome>> {
     let bar = progress::steps(Route::ALL.len() * (rounds + 1));
     let mut stages: [Vec<Stages>; Route::ALL.len()] = Default::default();
     let timings = contest(&Route::ALL, rounds, |route| {
@@ -73,11 +77,10 @@ fn tabulate(report: &mut Report, outcomes: &[Outcome], array_bytes: usize) {
     let mut rows = Vec::new();
     for Outcome { route, timing, stages } in outcomes {
         let (total, first) = (milliseconds(timing.median), milliseconds(timing.first));
-        let mut result =
-            Measurement::new(route.name(), total, "ms", timing.check).with("first_call_ms", first);
+        let mut result = timing.result(route.name(), total, "ms");
         let mut row = vec![
             route.name().into(),
-            format!("{total:.2}"),
+            timing.show(format!("{total:.2}")),
             format!("{first:.2}"),
             timing.check.to_string(),
         ];

@@ -9,6 +9,7 @@ pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod origin;
 mod pinned_ranges;
+mod stream_kind;
 
 use std::ffi::CStr;
 use std::ops::Range;
@@ -17,6 +18,7 @@ use std::sync::atomic::AtomicUsize;
 use std::thread::ThreadId;
 use std::time::Duration;
 
+pub use self::stream_kind::StreamKind;
 use crate::error::{Error, Result};
 use crate::info::DeviceInfo;
 use crate::layout::{Block, Side};

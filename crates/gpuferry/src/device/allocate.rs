@@ -6,12 +6,14 @@ use super::{Device, Shared};
 use crate::backend::origin::Origin;
 use crate::error::{Error, HandoverError, Result};
 use crate::memory::{DeviceBuffer, Parked, PinnedBuffer, PitchedBuffer, Recycled, Registered};
+use crate::trace::SpanKind;
 use crate::transfer;
 
 impl Device {
     /// Makes an attempt to pin, and another once the buffers of abandoned copies have come free.
     fn pin<R>(&self, mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
         self.shared.memory.tidy_fully();
+        let _pinning = self.shared.recorder.time_thread(SpanKind::Pinning, "pinned memory");
         let pinned = match attempt() {
             Err(Error::PinnedBudgetExceeded { .. }) => {
                 self.shared.memory.release_guests().and_then(|()| attempt())
@@ -27,7 +29,8 @@ impl Device {
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         let _serving = Origin::caller(None).serve();
         let mut buffer = DeviceBuffer::unwritten(&self.shared.memory, len)?;
-        transfer::fill(&self.shared.express, buffer.as_view_mut(), T::zeroed())?;
+        let lane = self.lane("new buffers", &self.shared.express);
+        transfer::fill(&self.shared.express, &lane, buffer.as_view_mut(), T::zeroed())?;
         // Work through the raw pointer could not be ordered after a stream that the user never sees.
         self.shared.express.synchronize().map(|()| buffer)
     }

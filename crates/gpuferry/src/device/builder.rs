@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{Device, DeviceSelector, Shared, checks};
+use super::{Device, DeviceSelector, Shared, checks, trace_file};
 use crate::backend::cpu::Checks;
 use crate::backend::{SharedBackend, StreamTraits, callback, cpu, cuda};
 use crate::error::{Error, Result};
 use crate::host::limits;
 use crate::memory::{DevicePool, PinnedPool};
 use crate::order::{Queue, SpareQueues, Urgency};
+use crate::trace::record::Recorder;
 use crate::transfer::staging::Stager;
 
 /// Enough to fill a PCIe 5.0 link with the slowest server cores.
@@ -89,7 +90,10 @@ impl DeviceBuilder {
         // With more threads, their timing would decide the order of staging's calls.
         let workers = checks.shuffle.map(|_| 1).or(self.workers);
         let open_cpu = || Self { workers, ..self.clone() }.assemble(cpu::open(checks));
-        selector.resolve(checks, |ordinal| self.assemble(cuda::open(ordinal)?), open_cpu)
+        let device =
+            selector.resolve(checks, |ordinal| self.assemble(cuda::open(ordinal)?), open_cpu)?;
+        let _ = device.shared.enrolment.set(trace_file::enrol(&device)?);
+        Ok(device)
     }
 
     pub(crate) fn assemble(&self, backend: SharedBackend) -> Result<Device> {
@@ -110,6 +114,9 @@ impl DeviceBuilder {
             spare_queues: SpareQueues::new(backend.clone()),
             memory: DevicePool::new(backend.clone()),
             express: Queue::new(&backend, "express", ahead_of_kernels, Urgency::Bulk)?,
+            recorder: Recorder::new(backend.clone()),
+            link: Default::default(),
+            enrolment: Default::default(),
             backend,
         };
         Ok(Device { shared: Arc::new(shared), fallback_reason: None })

@@ -5,12 +5,15 @@
 mod allocate;
 mod builder;
 mod checks;
+mod link;
 mod panics;
 mod selector;
+mod trace_file;
+mod tracing;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -22,6 +25,9 @@ use crate::error::{Error, Result};
 use crate::info::DeviceInfo;
 use crate::memory::{DevicePool, PinnedPool};
 use crate::order::{Queue, SpareQueues};
+use crate::trace::record::{Lane, Recorder};
+use crate::trace::{Link, SpanKind};
+use crate::transfer::Means;
 use crate::transfer::staging::Stager;
 
 /// An open GPU, or the CPU device. Clones share its pools and workers.
@@ -44,6 +50,9 @@ pub(crate) struct Shared {
     pinned_budget: usize,
     /// Zeroes new buffers and repacks bands. It goes ahead of users' kernels, and never waits for their work.
     pub(crate) express: Queue,
+    pub(crate) recorder: Arc<Recorder>,
+    link: Mutex<Option<Link>>,
+    enrolment: OnceLock<Option<trace_file::Enrolment>>,
 }
 
 /// How much memory a [`Device`] holds. Sizes are in bytes.
@@ -137,9 +146,17 @@ impl Device {
     /// Waits for all work on the device, that of other libraries in this process too.
     pub fn synchronize(&self) -> Result<()> {
         callback::forbid()?;
+        let waiting = self.shared.recorder.time_thread(SpanKind::HostWait, "synchronize");
         self.shared.backend.synchronize()?;
+        drop(waiting);
         self.after_wait()?;
         self.shared.callback_panics.report(|_| true)
+    }
+
+    #[inline]
+    pub(crate) fn means<'a>(&'a self, lane: &'a Lane) -> Means<'a> {
+        let Shared { stager, memory, express, .. } = &*self.shared;
+        Means { stager, memory, express, lane }
     }
 
     /// Releases what a wait has shown to be unused. No lock may be held.

@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::memory::{DeviceView, DeviceViewMut};
 use crate::order::{Region, Use};
 use crate::stream::Stream;
+use crate::trace::SpanKind;
 
 const DEFAULT_BLOCK: u32 = 256;
 const LARGEST_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
@@ -168,6 +169,8 @@ impl<'a> Launch<'a> {
             if grid.contains(&0) {
                 return Ok(());
             }
+            let label = self.stream.lane.label(SpanKind::Kernel, self.kernel.name());
+            let _timer = label.map(|label| label.time_stream(stream));
             // SAFETY: the caller vouches for the kernel, and the trackers order it and keep its
             // memory and its module alive.
             unsafe { backend.launch(&self.kernel.function.code, invocation, stream) }

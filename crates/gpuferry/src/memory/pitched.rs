@@ -40,6 +40,8 @@ impl<T: Pod> PitchedBuffer<T> {
     }
 
     pub(crate) fn new(buffer: DeviceBuffer<T>, layout: Layout<T>, pitch_bytes: usize) -> Self {
+        let width = row_bytes::<T>(layout.shape()).unwrap_or(pitch_bytes);
+        buffer.elements().region.tracker.rows.get_or_init(|| [width, pitch_bytes]);
         Self { buffer, layout, pitch_bytes }
     }
 

@@ -1,6 +1,7 @@
 //! The pending reads and writes of one allocation.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
@@ -12,6 +13,8 @@ const FIRST_SURVEY: usize = 32;
 
 pub(crate) struct Tracker {
     pub(crate) backend: SharedBackend,
+    /// The width and the pitch of its rows, if they are padded. Only traces use it.
+    pub(crate) rows: OnceLock<[usize; 2]>,
     state: Mutex<State>,
 }
 
@@ -44,7 +47,7 @@ pub(crate) struct Use<'a> {
 
 impl Tracker {
     pub(crate) fn new(backend: SharedBackend) -> Self {
-        Self { backend, state: Mutex::default() }
+        Self { backend, rows: OnceLock::new(), state: Mutex::default() }
     }
 
     /// Everything that must end before the allocation may be released.

@@ -10,14 +10,16 @@ use std::collections::VecDeque;
 use super::PipelineSummary;
 use super::chunk::Chunk;
 use super::manifest::{Cargo, Manifest};
+use super::tracer::Tracer;
 use crate::backend::{Access, Direction, Pattern};
 use crate::device::Device;
 use crate::error::Result;
 use crate::host::backoff::Backoff;
 use crate::order::{Fence, Lease, Urgency};
+use crate::route::{Route, RouteChoice};
 use crate::stream::Stream;
+use crate::transfer;
 use crate::transfer::staging::{Pace, Stager, Ticket};
-use crate::transfer::{self, RouteChoice};
 
 /// Dropping it waits for everything that it started, through its tickets and its leases.
 pub(super) struct Flights<'a> {
@@ -37,6 +39,7 @@ pub(super) struct Flights<'a> {
     uploads: Lease<'a>,
     downloads: Lease<'a>,
     _compute: Lease<'a>,
+    tracer: Tracer,
 }
 
 struct Flight<'a> {
@@ -59,6 +62,7 @@ impl<'a> Flights<'a> {
     ) -> Result<Self> {
         let lease = || device.shared.spare_queues.lease();
         let compute = lease()?;
+        let stream = Stream::on(device, (*compute).clone(), "pipeline", RouteChoice::Auto);
         Ok(Self {
             flights: VecDeque::new(),
             depth,
@@ -69,7 +73,8 @@ impl<'a> Flights<'a> {
             summary: PipelineSummary::empty(),
             cargo,
             stager: &device.shared.stager,
-            stream: Stream::on(device, (*compute).clone(), "pipeline".into(), RouteChoice::Auto),
+            tracer: Tracer::new(&stream),
+            stream,
             downloads: lease()?,
             uploads: lease()?,
             _compute: compute,
@@ -81,7 +86,7 @@ impl<'a> Flights<'a> {
         mut self,
         mut compute: impl FnMut(&Chunk<'_>) -> Result<()>,
     ) -> Result<PipelineSummary> {
-        let mut backoff = Backoff::new();
+        let (mut backoff, _running) = (Backoff::new(), self.tracer.time_run(self.depth));
         while self.end.is_none() || !self.flights.is_empty() {
             let advanced =
                 self.admit()? | self.launch(&mut compute)? | self.release()? | self.land()?;
@@ -132,10 +137,12 @@ impl<'a> Flights<'a> {
             if outputs.bytes == 0 {
                 return Ok(());
             }
+            let _timer = self.tracer.time_fill(chunk, outputs.bytes, stream);
             // SAFETY: the range is this chunk's own, and the tracker orders the fill.
             unsafe { backend.fill(outputs.address, outputs.bytes, Pattern::Byte(0), stream) }
         })?;
-        compute(&Chunk::new(chunk, &self.stream, berth, &flight.manifest))?;
+        let call = || compute(&Chunk::new(chunk, &self.stream, berth, &flight.manifest));
+        self.tracer.time_closure(chunk, queue.handle(), call)?;
         // This also gathers whatever the user queued for the chunk on other streams.
         let computed = queue.submit(&whole, |_, _| Ok(()))?;
 
@@ -178,9 +185,10 @@ impl<'a> Flights<'a> {
     fn post_staged(&mut self, chunk: usize, direction: Direction) {
         let Flight { manifest, tickets, .. } = &mut self.flights[chunk - self.landed];
         for (_, copy) in manifest.copies(direction).filter(|(part, _)| part.is_staged()) {
+            let label = self.tracer.label(chunk, &copy, Route::Staged);
             // SAFETY: the host memory is ours while the flight holds the ticket. The berth is idle:
             // its last chunk has landed, or this chunk's work on it has ended.
-            tickets.push(unsafe { self.stager.post(copy, Pace::Pipelined, Urgency::Bulk) });
+            tickets.push(unsafe { self.stager.post(copy, Pace::Pipelined, Urgency::Bulk, label) });
         }
     }
 
@@ -197,11 +205,14 @@ impl<'a> Flights<'a> {
         };
         let berth = self.cargo.berth(chunk);
         let uses: Vec<_> = copies.iter().map(|(part, _)| part.region(berth).used(access)).collect();
-        let queued = queue.submit(&uses, |_, _| {
-            // SAFETY: the host memory is ours until the chunk has landed or the lease has drained this
-            // queue, and the tracker orders the device's side.
-            copies.iter().try_for_each(|(part, copy)| unsafe {
-                transfer::enqueue(queue, copy, part.operand.route, Urgency::Bulk)
+        let queued = queue.submit(&uses, |_, stream| {
+            copies.iter().try_for_each(|(part, copy)| {
+                let route = part.operand.route;
+                let _timer =
+                    self.tracer.label(chunk, copy, route).map(|label| label.time_stream(stream));
+                // SAFETY: the host memory is ours until the chunk has landed or the lease has drained
+                // this queue, and the tracker orders the device's side.
+                unsafe { transfer::enqueue(queue, copy, route, Urgency::Bulk) }
             })
         });
         queued.map(Some)

@@ -16,7 +16,8 @@ use crate::error::{Error, Result, byte_size};
 use crate::layout::{Layout, invalid};
 use crate::memory::DeviceBuffer;
 use crate::order::Region;
-use crate::transfer::{Endpoint, RouteChoice, Source};
+use crate::route::RouteChoice;
+use crate::transfer::{Endpoint, Source};
 
 /// Takes frames from an iterator through the device, each as one [`Chunk`] with an input and an
 /// output, and hands back their results in order.

@@ -7,7 +7,8 @@ use super::operand::{Operand, Role};
 use crate::backend::Direction;
 use crate::error::Result;
 use crate::order::Region;
-use crate::transfer::{RawCopy, Route};
+use crate::route::Route;
+use crate::transfer::RawCopy;
 
 /// The chunks of a run. Each has a berth in device memory from its loading to its delivery.
 pub(super) trait Cargo {

@@ -7,6 +7,7 @@ mod manifest;
 mod operand;
 mod plan;
 mod summary;
+mod tracer;
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -26,7 +27,8 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::memory::DeviceBuffer;
 use crate::order::Region;
-use crate::transfer::{Destination, Endpoint, RouteChoice, Source};
+use crate::route::RouteChoice;
+use crate::transfer::{Destination, Endpoint, Source};
 
 /// Takes host arrays of any size through the device, a chunk at a time.
 ///

@@ -6,7 +6,8 @@ use std::any::{TypeId, type_name};
 use crate::backend::Direction;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::transfer::{Endpoint, RawCopy, Route, RouteChoice, choose_pipelined_route};
+use crate::route::{Route, RouteChoice};
+use crate::transfer::{Endpoint, RawCopy, choose_pipelined_route};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {

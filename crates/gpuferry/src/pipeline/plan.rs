@@ -7,7 +7,7 @@ use super::manifest::{Manifest, Part};
 use super::operand::{Operand, Role};
 use crate::error::{Error, Result};
 use crate::order::Region;
-use crate::transfer::Route;
+use crate::route::Route;
 
 /// Each operand's part of a chunk is aligned as an allocation of its own would be.
 pub(super) const ALIGNMENT: usize = 256;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::manifest::Manifest;
 use crate::backend::Direction;
-use crate::transfer::Route;
+use crate::route::Route;
 
 /// What a [`Pipeline`](crate::Pipeline) or a [`FramePipeline`](crate::FramePipeline) chose, and how long it took.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -9,7 +9,7 @@ use crate::backend::StreamTraits;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::order::{Queue, Urgency};
-use crate::transfer::RouteChoice;
+use crate::route::RouteChoice;
 
 /// How soon a stream's work runs when others compete.
 ///
@@ -91,7 +91,7 @@ impl StreamBuilder<'_> {
         let numbered = || format!("stream {}", MADE.fetch_add(1, Ordering::Relaxed) + 1);
         let name = self.name.clone().unwrap_or_else(numbered);
         let queue = Queue::new(&self.device.shared.backend, &name, traits, Urgency::of(traits))?;
-        Ok(Stream::on(self.device, Arc::new(queue), name, self.route))
+        Ok(Stream::on(self.device, Arc::new(queue), &name, self.route))
     }
 
     /// The driver would clamp a level silently.

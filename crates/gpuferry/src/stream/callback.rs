@@ -52,7 +52,7 @@ impl Stream {
             body: Some(body),
             panics: self.device.shared.callback_panics.clone(),
             key: self.queue.key(),
-            stream: self.name.clone(),
+            stream: self.name().into(),
         };
         let run = Box::new(move || contained.finish(|body| body()));
         self.queue.backend().add_callback(self.queue.enter()?, run)

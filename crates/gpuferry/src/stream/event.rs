@@ -3,12 +3,18 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::Stream;
 use crate::backend::{EventHandle, SharedBackend, callback, check_same_device};
 use crate::device::Device;
 use crate::error::Result;
+use crate::trace::SpanKind;
+use crate::trace::record::Recorder;
+
+/// A longer wait with a timeout sleeps between its queries, for a hundredth of its time so far.
+const LONGEST_SPIN: Duration = Duration::from_millis(5);
 
 /// A point in a stream's work, and the time at which the device passes it.
 ///
@@ -16,13 +22,14 @@ use crate::error::Result;
 pub struct Event {
     handle: EventHandle,
     backend: SharedBackend,
+    recorder: Arc<Recorder>,
 }
 
 impl Stream {
     /// Marks the point after everything that is queued on this stream so far.
     pub fn record(&self) -> Result<Event> {
         let stream = self.queue.enter()?;
-        let event = Event::unrecorded(self.queue.backend())?;
+        let event = Event::unrecorded(&self.device)?;
         event.backend.record_event(event.handle, stream)?;
         Ok(event)
     }
@@ -42,7 +49,7 @@ impl Device {
     /// [`synchronize`](Self::synchronize), it spoils any graph capture that is in progress.
     pub fn record(&self) -> Result<Event> {
         callback::forbid()?;
-        let event = Event::unrecorded(&self.shared.backend)?;
+        let event = Event::unrecorded(self)?;
         if !event.backend.record_after_all(event.handle)? {
             event.backend.synchronize()?;
             event.backend.record_event(event.handle, self.shared.express.handle())?;
@@ -52,8 +59,9 @@ impl Device {
 }
 
 impl Event {
-    fn unrecorded(backend: &SharedBackend) -> Result<Self> {
-        Ok(Self { handle: backend.create_event(true)?, backend: backend.clone() })
+    fn unrecorded(device: &Device) -> Result<Self> {
+        let (backend, recorder) = (device.shared.backend.clone(), device.shared.recorder.clone());
+        Ok(Self { handle: backend.create_event(true)?, backend, recorder })
     }
 
     /// Whether the work before this point has ended. It doesn't wait.
@@ -65,7 +73,23 @@ impl Event {
     /// Waits for the work before this point.
     pub fn synchronize(&self) -> Result<()> {
         callback::forbid()?;
+        let _waiting = self.recorder.time_thread(SpanKind::HostWait, "event");
         self.backend.synchronize_event(self.handle)
+    }
+
+    /// Waits for that work for at most `timeout`, and returns whether it has ended.
+    pub fn synchronize_timeout(&self, timeout: Duration) -> Result<bool> {
+        callback::forbid()?;
+        let _waiting = self.recorder.time_thread(SpanKind::HostWait, "event");
+        let started = Instant::now();
+        while !self.backend.query_event(self.handle)? {
+            match started.elapsed() {
+                waited if waited >= timeout => return Ok(false),
+                waited if waited < LONGEST_SPIN => std::thread::yield_now(),
+                waited => std::thread::sleep((waited / 100).min(LONGEST_SPIN)),
+            }
+        }
+        Ok(true)
     }
 
     /// The `CUevent`, for another library to wait on. It is live until this event is dropped.

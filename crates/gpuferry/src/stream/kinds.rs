@@ -12,22 +12,7 @@ use crate::backend::{
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::order::{Queue, Urgency};
-use crate::transfer::RouteChoice;
-
-/// How CUDA orders a stream against others by itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum StreamKind {
-    /// It waits for no other stream unless it is told to.
-    NonBlocking,
-    /// Its work waits for the legacy stream's earlier work, and the reverse.
-    Blocking,
-    /// The legacy default stream, which all threads share. It takes turns with every stream that
-    /// is not `NonBlocking`.
-    Legacy,
-    /// One thread's default stream. It orders as a `Blocking` one does.
-    PerThread,
-}
+use crate::route::RouteChoice;
 
 /// The calling thread's default stream, which derefs to a [`Stream`].
 ///
@@ -83,12 +68,12 @@ impl Device {
     }
 
     fn borrow(&self, handle: StreamHandle, traits: StreamTraits) -> Stream {
-        let name = match handle {
+        let name: String = match handle {
             StreamHandle::LEGACY => LEGACY_NAME.into(),
             StreamHandle::PER_THREAD => PER_THREAD_NAME.into(),
             StreamHandle(other) => format!("foreign stream {other:#x}"),
         };
         let queue = Queue::borrowed(&self.shared.backend, handle, traits, Urgency::of(traits));
-        Stream::on(self, Arc::new(queue), name, RouteChoice::Auto)
+        Stream::on(self, Arc::new(queue), &name, RouteChoice::Auto)
     }
 }

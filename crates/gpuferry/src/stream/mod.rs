@@ -15,20 +15,20 @@ use bytemuck::Pod;
 
 pub use self::builder::{Priority, StreamBuilder};
 pub use self::event::Event;
-pub use self::kinds::{PerThreadStream, StreamKind};
+pub use self::kinds::PerThreadStream;
 pub use self::pending::PendingCopy;
 pub use self::raw::RawAccess;
 pub use self::scope::Scope;
-use crate::backend::StreamHandle;
+use crate::backend::StreamKind;
 use crate::backend::origin::{Origin, Serving};
-use crate::device::{Device, Shared};
+use crate::device::Device;
 use crate::error::{Error, Result, byte_size};
 use crate::host::pages;
 use crate::memory::{DeviceBuffer, DeviceViewMut};
 use crate::order::{Queue, Urgency};
-use crate::transfer::{
-    self, CopyReport, Destination, Endpoint, Means, RouteChoice, Source, Transfer,
-};
+use crate::route::{CopyReport, RouteChoice};
+use crate::trace::record::Lane;
+use crate::transfer::{self, Destination, Endpoint, Source, Transfer};
 
 /// A queue of work on a device. Its operations run in order; those of different streams overlap.
 ///
@@ -37,28 +37,23 @@ use crate::transfer::{
 pub struct Stream {
     pub(crate) queue: Arc<Queue>,
     device: Device,
-    name: String,
+    pub(crate) lane: Lane,
     route: RouteChoice,
 }
 
 impl Stream {
-    pub(crate) fn on(device: &Device, queue: Arc<Queue>, name: String, route: RouteChoice) -> Self {
-        Self { queue, device: device.clone(), name, route }
+    pub(crate) fn on(device: &Device, queue: Arc<Queue>, name: &str, route: RouteChoice) -> Self {
+        Self { lane: device.lane(name, &queue), queue, device: device.clone(), route }
     }
 
     /// What reports call this stream. See [`StreamBuilder::name`].
     pub fn name(&self) -> &str {
-        &self.name
+        &self.lane.name
     }
 
     /// How it is ordered against the legacy default stream.
     pub fn kind(&self) -> StreamKind {
-        match self.queue.handle() {
-            StreamHandle::LEGACY => StreamKind::Legacy,
-            StreamHandle::PER_THREAD => StreamKind::PerThread,
-            _ if self.queue.traits().blocking => StreamKind::Blocking,
-            _ => StreamKind::NonBlocking,
-        }
+        self.lane.kind
     }
 
     /// Its kernels' priority, where lower is more urgent. `None` if the device has no priorities.
@@ -137,12 +132,14 @@ impl Stream {
         value: T,
     ) -> Result<()> {
         let _serving = self.serve();
-        transfer::fill(&self.queue, destination.into(), value)
+        transfer::fill(&self.queue, &self.lane, destination.into(), value)
     }
 
     /// Waits for everything that is queued on this stream.
     pub fn synchronize(&self) -> Result<()> {
+        let waiting = self.lane.time_wait("synchronize");
         self.queue.synchronize()?;
+        drop(waiting);
         self.device.after_wait()?;
         self.report_callback_panic()
     }
@@ -164,14 +161,13 @@ impl Stream {
         source: &Endpoint<'a>,
         destination: &Endpoint<'a>,
     ) -> Result<Transfer<'a>> {
-        let Shared { stager, memory, express, .. } = &*self.device.shared;
-        let means = Means { stager, memory, express };
+        let means = self.device.means(&self.lane);
         Transfer::plan(source, destination, self.route, self.queue.urgency(), means)
     }
 }
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Stream(`{}` on {})", self.name, self.device.info().name)
+        write!(f, "Stream(`{}` on {})", self.name(), self.device.info().name)
     }
 }

@@ -9,7 +9,9 @@ use crate::backend::callback;
 use crate::error::{Error, HandoverError, Result};
 use crate::memory::Parked;
 use crate::order::Fence;
-use crate::transfer::{CopyReport, Destination, Source};
+use crate::route::CopyReport;
+use crate::trace::record::Lane;
+use crate::transfer::{Destination, Source};
 
 /// A copy that holds its host buffer, and gives it back at its end. Any thread may poll or wait.
 ///
@@ -21,6 +23,7 @@ pub struct PendingCopy<B> {
     /// `None` if the copy ended within the call.
     fence: Option<Fence>,
     report: CopyReport,
+    lane: Lane,
 }
 
 impl Stream {
@@ -103,7 +106,7 @@ impl Stream {
                 if let Some(fence) = &fence {
                     pool.keep(vec![fence.clone()], buffer.clone());
                 }
-                Ok(PendingCopy { buffer, fence, report })
+                Ok(PendingCopy { buffer, fence, report, lane: self.lane.clone() })
             }
             Err(error) => Err(HandoverError { error, buffer: Some(buffer.take()) }),
         }
@@ -119,6 +122,7 @@ impl<B> PendingCopy<B> {
 
     /// Waits for the copy, and for no later work, and gives the buffer back.
     pub fn wait(self) -> Result<B, HandoverError<B>> {
+        let _waiting = self.lane.time_wait("pending copy");
         match self
             .fence
             .as_ref()

@@ -14,11 +14,14 @@ use crate::error::{Error, HandoverError, Result};
 use crate::layout::ranges;
 use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut};
 use crate::order::Use;
+use crate::trace::SpanKind;
+use crate::trace::record::StreamTimer;
 
 /// Gives out the pointers of buffers for work on one stream. See [`Stream::with_raw`].
 pub struct RawAccess<'a> {
     stream: &'a Stream,
     uses: RefCell<Vec<Use<'a>>>,
+    timer: RefCell<Option<StreamTimer>>,
 }
 
 impl Stream {
@@ -48,9 +51,12 @@ impl Stream {
     /// # Ok::<(), gpuferry::Error>(())
     /// ```
     pub fn with_raw<'a, R>(&'a self, body: impl FnOnce(&RawAccess<'a>) -> Result<R>) -> Result<R> {
-        self.queue.enter()?;
-        let access = RawAccess { stream: self, uses: RefCell::default() };
+        let handle = self.queue.enter()?;
+        let timer =
+            self.lane.label(SpanKind::Kernel, "raw work").map(|label| label.time_stream(handle));
+        let access = RawAccess { stream: self, uses: RefCell::default(), timer: timer.into() };
         let outcome = catch_unwind(AssertUnwindSafe(|| body(&access)));
+        drop(access.timer.take());
         let tracked = self.queue.track(&access.uses.borrow());
         let value = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
         tracked.map(|_| value)
@@ -69,7 +75,9 @@ impl<'a> RawAccess<'a> {
     }
 
     fn add(&self, used: Use<'a>) -> Result<u64> {
-        self.stream.queue.wait_for_dependencies(&[used])?;
+        if !self.stream.queue.wait_for_dependencies(&[used])?.is_empty() {
+            self.timer.borrow_mut().iter_mut().for_each(StreamTimer::restart);
+        }
         self.uses.borrow_mut().push(used);
         Ok(used.region.address as u64)
     }

@@ -12,7 +12,9 @@ use crate::backend::Access;
 use crate::device::Device;
 use crate::error::Result;
 use crate::memory::{Registration, bytes_of};
-use crate::transfer::{CopyReport, Destination, Lent, Source};
+use crate::route::CopyReport;
+use crate::trace::SpanKind;
+use crate::transfer::{Destination, Lent, Source};
 
 /// Queues copies whose host memory is borrowed for `'host`. See [`Stream::scope`].
 #[derive(Clone, Copy)]
@@ -60,7 +62,11 @@ impl Stream {
         let Debts { mut others, registrations } = debts.take();
         others.retain(|&other| !std::ptr::eq(other, self));
         let streams = || others.iter().copied().chain([self]);
-        let mut ended = streams().map(|stream| stream.queue.drain()).fold(Ok(()), Result::and);
+        let drain = |stream: &Stream| {
+            let _waiting = stream.lane.time_wait("end of scope");
+            stream.queue.drain()
+        };
+        let mut ended = streams().map(drain).fold(Ok(()), Result::and);
         for (device, registration) in registrations {
             if let Some(_last) = Arc::into_inner(registration) {
                 // Another scope may have found the memory pinned, and be copying it.
@@ -131,6 +137,7 @@ impl<'host> Scope<'_, 'host> {
     /// The memory allows `access`, and stays mapped for `'host`.
     unsafe fn pin<T>(&self, memory: *const [T], access: Access) -> Result<()> {
         let device = &self.stream.device;
+        let _pinning = device.shared.recorder.time_thread(SpanKind::Pinning, "register");
         // SAFETY: the caller's promise, and the scope drops the registration before `'host` ends, unless
         // another scope that borrows the same memory shares it.
         let registration =

@@ -8,11 +8,14 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::staging::{Pace, Ticket};
-use super::{RawCopy, Route, Transfer, enqueue};
+use super::{RawCopy, Transfer, enqueue};
 use crate::backend::{Access, Direction};
 use crate::error::Result;
 use crate::memory::Allocation;
 use crate::order::{Fence, Region};
+use crate::route::Route;
+use crate::trace::SpanKind;
+use crate::trace::record::Label;
 
 /// With less, a download keeps too few slots busy.
 const BAND_BYTES: usize = 16 << 20;
@@ -23,15 +26,16 @@ pub(super) struct Bands<'a> {
     transfer: &'a Transfer<'a>,
     copy: RawCopy,
     scratch: Allocation,
+    label: Option<Box<Label>>,
 }
 
 impl<'a> Bands<'a> {
-    pub(super) fn new(transfer: &'a Transfer<'a>) -> Result<Self> {
+    pub(super) fn new(transfer: &'a Transfer<'a>, label: Option<Box<Label>>) -> Result<Self> {
         let copy = transfer.copy.in_host_order();
         // Making room would wait for other streams, and staging can do without.
         let scratch =
             transfer.means.memory.allocate_if_free(copy.bytes().min(BERTHS * BAND_BYTES))?;
-        Ok(Self { transfer, copy, scratch })
+        Ok(Self { transfer, copy, scratch, label })
     }
 
     /// Returns whether pinning was refused. The copy has ended on return, with an error too.
@@ -113,7 +117,14 @@ impl<'a> Bands<'a> {
         let is_followed = *pace == Pace::Alone && self.count() > 1 && !ends_upload;
         let pace = if is_followed { Pace::Pipelined } else { *pace };
         // SAFETY: the caller's promise.
-        unsafe { means.stager.post(self.copy.host_leg(range, berth.address), pace, *urgency) }
+        unsafe {
+            means.stager.post(
+                self.copy.host_leg(range, berth.address),
+                pace,
+                *urgency,
+                self.label.clone(),
+            )
+        }
     }
 
     /// # Safety
@@ -123,9 +134,11 @@ impl<'a> Bands<'a> {
         let mut leg = self.copy.device_leg(range, berth.address);
         leg.direction = Direction::OnDevice;
         let queue = self.transfer.means.express;
-        // SAFETY: the caller's promise.
-        queue.submit(&[berth.used(Access::Write)], |_, _| unsafe {
-            enqueue(queue, &leg, Route::Repacked, self.transfer.urgency)
+        let label = self.label.as_ref().map(|label| label.part(SpanKind::DeviceCopy, leg.bytes()));
+        queue.submit(&[berth.used(Access::Write)], |_, stream| {
+            let _timer = label.map(|label| label.time_stream(stream));
+            // SAFETY: the caller's promise.
+            unsafe { enqueue(queue, &leg, Route::Repacked, self.transfer.urgency) }
         })
     }
 }

@@ -1,11 +1,12 @@
 //! Chooses a copy's route. The thresholds are where the routes' times cross on an H100.
 #![forbid(unsafe_code)]
 
-use super::{RawCopy, Route, RouteChoice};
+use super::RawCopy;
 use crate::backend::{Backend, Direction, HostKind};
 use crate::host::copy::LINE;
 use crate::layout::{Block, Pieces, Side};
 use crate::order::Urgency;
+use crate::route::{Route, RouteChoice};
 
 /// Below these sizes the driver's own route is as fast. It takes small uploads in with its commands,
 /// and its buffer stays in the caller's cache.

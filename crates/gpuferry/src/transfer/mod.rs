@@ -5,13 +5,13 @@
 
 mod bands;
 mod choice;
+mod describe;
 mod endpoint;
 mod fill;
 mod lent;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod raw_copy;
-mod route;
 mod scattered;
 pub(crate) mod staging;
 mod strided;
@@ -29,7 +29,6 @@ pub use self::endpoint::{Destination, Source};
 pub(crate) use self::fill::fill;
 pub use self::lent::Lent;
 pub(crate) use self::raw_copy::RawCopy;
-pub use self::route::{CopyReport, Route, RouteChoice};
 pub use self::scattered::{Gather, Scatter};
 use self::staging::{Pace, Stager};
 pub use self::strided::Strided;
@@ -38,6 +37,9 @@ use crate::error::{Error, Result};
 use crate::layout::Block;
 use crate::memory::DevicePool;
 use crate::order::{Fence, Queue, Urgency, Use};
+use crate::route::{CopyReport, Route, RouteChoice};
+use crate::trace::SpanKind;
+use crate::trace::record::{Label, Lane, ThreadTimer};
 
 /// What a device lends to its transfers.
 #[derive(Clone, Copy)]
@@ -46,6 +48,8 @@ pub(crate) struct Means<'a> {
     pub(crate) memory: &'a Arc<DevicePool>,
     /// For short work that depends on nothing pending.
     pub(crate) express: &'a Queue,
+    /// The user's stream, which may not be the one that does the work.
+    pub(crate) lane: &'a Lane,
 }
 
 /// A checked copy.
@@ -123,9 +127,10 @@ impl<'a> Transfer<'a> {
             Way::Queued(route) => route,
             way => return Ok((self.run_staged(way, queue)?, None)),
         };
-        // SAFETY: the caller answers for host memory, and the tracker for device memory.
-        let fence = queue.submit(&self.uses[..self.tracked], |_, _| unsafe {
-            enqueue(queue, &self.copy, route, self.urgency)
+        let fence = queue.submit(&self.uses[..self.tracked], |_, stream| {
+            let _timer = self.label(route, queue).map(|label| label.time_stream(stream));
+            // SAFETY: the caller answers for host memory, and the tracker for device memory.
+            unsafe { enqueue(queue, &self.copy, route, self.urgency) }
         })?;
         Ok((CopyReport { route, bytes: self.copy.bytes(), pinning_refused: false }, Some(fence)))
     }
@@ -137,6 +142,30 @@ impl<'a> Transfer<'a> {
             &self.copy,
             Circumstances { choice, urgency, waiting, workers },
         )
+    }
+
+    #[inline]
+    fn label(&self, route: Route, queue: &Queue) -> Option<Box<Label>> {
+        let mut label = self.copy.label(self.means.lane, route, queue.backend().as_ref())?;
+        if let Some(&rows) = self.uses[0].region.tracker.rows.get() {
+            self.copy.describe_padding(&mut label.span, rows);
+        }
+        Some(label)
+    }
+
+    /// The label of a copy that this thread waits for, and the timer of that wait.
+    #[inline]
+    fn blocking_label(
+        &self,
+        route: Route,
+        queue: &Queue,
+    ) -> (Option<Box<Label>>, Option<ThreadTimer>) {
+        let begin = |mut label: Box<Label>| {
+            label.span.blocking = true;
+            let waiting = label.part(SpanKind::HostWait, label.span.bytes).time_thread();
+            (label, waiting)
+        };
+        self.label(route, queue).map(begin).unzip()
     }
 
     /// Waits for everything that the copy comes after.
@@ -155,27 +184,32 @@ impl<'a> Transfer<'a> {
 
     #[inline]
     fn run_queued(&self, route: Route, queue: &Queue) -> Result<CopyReport> {
+        let (label, _waiting) = self.blocking_label(route, queue);
         if route == Route::Driver && self.tracked == 2 {
             // The driver may read ordinary memory at once, and a part of lent memory may be pinned and pending.
             self.wait_for_turn(queue)?;
         }
-        // SAFETY: the endpoints borrow both sides for the call, and `run` waits for the copy.
-        queue.run(&self.uses[..self.tracked], |_, _| unsafe {
-            enqueue(queue, &self.copy, route, self.urgency)
+        queue.run(&self.uses[..self.tracked], |_, stream| {
+            let _timer = label.map(|label| label.time_stream(stream));
+            // SAFETY: the endpoints borrow both sides for the call, and `run` waits for the copy.
+            unsafe { enqueue(queue, &self.copy, route, self.urgency) }
         })?;
         Ok(CopyReport { route, bytes: self.copy.bytes(), pinning_refused: false })
     }
 
     #[inline(never)]
     fn run_staged(&self, way: Way, queue: &Queue) -> Result<CopyReport> {
+        let planned = if way == Way::InBands { Route::Repacked } else { Route::Staged };
+        let (label, _waiting) = self.blocking_label(planned, queue);
         // Slots and workers are shared, so they are taken only once nothing can hold them up.
         self.wait_for_turn(queue)?;
-        let bands = (way == Way::InBands).then(|| Bands::new(self));
+        let bands = (way == Way::InBands).then(|| Bands::new(self, label.clone()));
         // SAFETY: the endpoints borrow both sides until the wait is over, and earlier work has ended.
         let (route, pinning_refused) = unsafe {
             match bands {
                 None | Some(Err(Error::OutOfDeviceMemory { .. })) => {
-                    let ticket = self.means.stager.post(self.copy.clone(), self.pace, self.urgency);
+                    let ticket =
+                        self.means.stager.post(self.copy.clone(), self.pace, self.urgency, label);
                     (Route::Staged, ticket.wait()?)
                 }
                 Some(bands) => (Route::Repacked, bands?.run()?),

@@ -126,7 +126,7 @@ fn nothing_is_a_valid_size(rig: &Rig) -> Result<()> {
     rig.stream.fill(&mut buffer, 1.0)?;
     assert_eq!(rig.stream.copy(&rig.device.zeros(0)?, &mut buffer)?.bytes, 0);
     assert_eq!(rig.stream.scope(|s| s.copy(&buffer, &mut pinned))?.bytes, 0);
-    assert_eq!(rig.stream.download(&buffer)?, []);
+    assert!(rig.stream.download(&buffer)?.is_empty());
 
     let mut units = rig.stream.upload(&[(); 5])?;
     rig.stream.fill(&mut units, ())?;

@@ -301,7 +301,7 @@ fn empty_shapes_pass_through_every_call(rig: &Rig) -> Result<()> {
         assert_eq!(stream.scope(|s| s.copy(&pitched, layout.over(&mut none)))?.bytes, 0);
         assert_eq!(stream.copy(Gather::new(&[none; 3]), &mut pitched)?.bytes, 0);
         assert_eq!(stream.copy(&pitched, Scatter::new(&mut [none; 0]))?.bytes, 0);
-        assert_eq!(stream.download(layout.transpose().step(0, -2)?.over(&flat))?, []);
+        assert!(stream.download(layout.transpose().step(0, -2)?.over(&flat))?.is_empty());
         let pipeline = gpuferry::Pipeline::new(&rig.device).input(layout.over(&[])).halo(2);
         let summary = pipeline.output(layout.over(&mut none)).run(|_| Ok(()))?;
         assert_eq!((summary.rows, summary.bytes_uploaded), (shape[0], 0));

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::Bench;
 use super::spin::Spin;
 use crate::bench::MIB;
 use crate::bench::bare::{BareMemory, BarePinned};
+use crate::bench::sheet::Sheet;
 use crate::measure::{Sample, contest, milliseconds, timed};
 use crate::report::Bound;
 
@@ -16,14 +16,14 @@ const KERNEL_TIME: Duration = Duration::from_millis(200);
 
 type Maker<'a> = &'a dyn Fn() -> Result<Box<dyn Any>>;
 
-pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
-    let device = bench.device;
-    let bytes = if bench.on_gpu() { 256 * MIB } else { 16 * MIB };
+pub(super) fn run(sheet: &mut Sheet<'_>) -> Result<()> {
+    let device = sheet.device;
+    let bytes = if sheet.on_gpu() { 256 * MIB } else { 16 * MIB };
     // On a GPU, more than the pool keeps idle.
-    let large = (if bench.on_gpu() { 16 } else { 4 } * bytes).min(device.free_memory()? / 2);
+    let large = (if sheet.on_gpu() { 16 } else { 4 } * bytes).min(device.free_memory()? / 2);
     let ordinal = device.info().ordinal.unwrap_or_default();
     // It makes the context current for the baselines.
-    let _context = bench.on_gpu().then(|| BareMemory::new(ordinal, 1)).transpose()?;
+    let _context = sheet.on_gpu().then(|| BareMemory::new(ordinal, 1)).transpose()?;
     let makers: [(&str, Maker<'_>); 6] = [
         ("device", &|| Ok(Box::new(device.zeros::<u8>(bytes)?))),
         ("large-device", &|| Ok(Box::new(device.zeros::<u8>(large)?))),
@@ -32,10 +32,10 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
         ("cuMemFree", &|| Ok(Box::new(BareMemory::new(ordinal, bytes)?))),
         ("cuMemFreeHost", &|| Ok(Box::new(BarePinned::new(bytes)?))),
     ];
-    let (ours, all) = (4, if bench.on_gpu() { makers.len() } else { 4 });
+    let (ours, all) = (4, if sheet.on_gpu() { makers.len() } else { 4 });
     let (busy, mut kernel) = (device.stream()?, Spin::new(device, 1, KERNEL_TIME)?);
 
-    let timings = contest(&makers[..all], bench.rounds(1, 5), |(_, make)| {
+    let timings = contest(&makers[..all], sheet.rounds(1, 5), |(_, make)| {
         let buffer = make()?;
         device.synchronize()?;
         kernel.launch(&busy)?;
@@ -46,13 +46,13 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
         Ok(Sample { time, right: kernel.has_run(&busy)? })
     })?;
     for ((name, _), timing) in makers[..ours].iter().zip(&timings) {
-        bench.aim(
+        sheet.aim(
             format!("dropping a {name} buffer, ms"),
             milliseconds(timing.median),
             Bound::AtMost(1.0),
         );
     }
     let names = makers.iter().map(|(name, _)| name.to_string());
-    bench.tabulate("drop beside a 200 ms kernel", "drop", names.zip(timings));
+    sheet.tabulate("drop beside a 200 ms kernel", "drop", names.zip(timings));
     Ok(device.trim()?)
 }

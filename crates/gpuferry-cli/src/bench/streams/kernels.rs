@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use gpuferry::Priority;
 
-use super::Bench;
 use super::spin::Spin;
+use crate::bench::sheet::Sheet;
 use crate::measure::{Sample, contest, ratio, timed};
 use crate::report::Bound;
 
@@ -14,8 +14,8 @@ use crate::report::Bound;
 const BLOCKS: u32 = 100_000;
 const BLOCK_TIME: Duration = Duration::from_micros(50);
 
-pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
-    let device = bench.device;
+pub(super) fn run(sheet: &mut Sheet<'_>) -> Result<()> {
+    let device = sheet.device;
     if device.info().priority_range.is_none() {
         return Ok(());
     }
@@ -25,17 +25,17 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
     let (mut long, mut small) =
         (Spin::new(device, BLOCKS, BLOCK_TIME)?, Spin::new(device, 1, Duration::ZERO)?);
 
-    let timings = contest(&[&low, &high], bench.rounds(5, 21), |stream| {
+    let timings = contest(&[&low, &high], sheet.rounds(5, 21), |stream| {
         long.launch(&busy)?;
         let ((), time) = timed(|| small.launch(stream).and_then(|()| Ok(stream.synchronize()?)))?;
         Ok(Sample { time, right: small.has_run(stream)? & long.has_run(&busy)? })
     })?;
-    bench.aim(
+    sheet.aim(
         "small kernel: low / high priority, time",
         ratio(timings[0].median, timings[1].median),
         Bound::AtLeast(50.0),
     );
     let names = ["low", "high"].map(String::from);
-    bench.tabulate("small kernel behind a long one", "kernel", names.into_iter().zip(timings));
+    sheet.tabulate("small kernel behind a long one", "kernel", names.into_iter().zip(timings));
     Ok(())
 }

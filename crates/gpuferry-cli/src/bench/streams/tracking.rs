@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use super::Bench;
 use crate::bench::course::{Contender, Course, Way};
+use crate::bench::sheet::Sheet;
 use crate::measure::{contest, ratio};
 use crate::report::Bound;
 
@@ -14,13 +14,13 @@ const CONTENDERS: [Contender; 5] =
 /// Positions in `CONTENDERS`.
 const RIVALS: [(usize, usize); 3] = [(0, 3), (1, 4), (2, 4)];
 
-pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
-    let on_gpu = bench.on_gpu();
+pub(super) fn run(sheet: &mut Sheet<'_>) -> Result<()> {
+    let on_gpu = sheet.on_gpu();
     let contenders = &CONTENDERS[..if on_gpu { CONTENDERS.len() } else { RIVALS.len() }];
-    let (mut course, mut rows) = (Course::new(bench.device, BYTES)?, Vec::new());
+    let (mut course, mut rows) = (Course::new(sheet.device, BYTES)?, Vec::new());
     for way in [Way::Up, Way::Down] {
         course.prepare(way)?;
-        let timings = contest(contenders, bench.rounds(101, 1001), |contender| {
+        let timings = contest(contenders, sheet.rounds(101, 1001), |contender| {
             course.run(contender, way, BYTES)
         })?;
         for (ours, theirs) in RIVALS.into_iter().filter(|&(_, theirs)| theirs < timings.len()) {
@@ -30,7 +30,7 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
                 CONTENDERS[ours].name(on_gpu),
                 CONTENDERS[theirs].name(on_gpu)
             );
-            bench.aim(
+            sheet.aim(
                 name,
                 ratio(timings[ours].median, timings[theirs].median),
                 Bound::AtMost(1.15),
@@ -43,6 +43,6 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
                 .zip(timings),
         );
     }
-    bench.tabulate("4 KiB copy and wait", "4KiB", rows);
+    sheet.tabulate("4 KiB copy and wait", "4KiB", rows);
     Ok(())
 }

@@ -4,33 +4,29 @@ use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use gpuferry::trace::MemoryKind;
 use gpuferry::{Device, DeviceBuffer, PinnedBuffer, Priority, Stream};
 
-use super::Bench;
 use crate::bench::course::Way;
+use crate::bench::sheet::Sheet;
 use crate::bench::{GIB, MIB};
 use crate::measure::{
-    Sample, contest, filled, gigabytes_per_second, median, milliseconds, ratio, same_bytes,
+    Sample, Timing, contest, filled, gigabytes_per_second, median, milliseconds, ratio, same_bytes,
+    spread, timed,
 };
-use crate::report::{Bound, Measurement};
+use crate::report::Bound;
 
 /// How far a copy's source can move, so that stale bytes can't pass for fresh ones.
 const SLACK: usize = MIB;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Memory {
-    Pinned,
-    Ordinary,
-}
-
 /// What happens beside the bulk copy: a small copy at some priority, or nothing.
-type Rival = Option<(Priority, Memory)>;
+type Rival = Option<(Priority, MemoryKind)>;
 
 const RIVALS: [Rival; 4] = [
     None,
-    Some((Priority::Normal, Memory::Pinned)),
-    Some((Priority::High, Memory::Pinned)),
-    Some((Priority::High, Memory::Ordinary)),
+    Some((Priority::Normal, MemoryKind::Pinned)),
+    Some((Priority::High, MemoryKind::Pinned)),
+    Some((Priority::High, MemoryKind::Ordinary)),
 ];
 
 /// The memory for the copies of one size.
@@ -46,9 +42,9 @@ struct Cargo {
     offset: usize,
 }
 
-pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
-    let device = bench.device;
-    let bytes = match (bench.on_gpu(), bench.quick) {
+pub(super) fn run(sheet: &mut Sheet<'_>) -> Result<()> {
+    let device = sheet.device;
+    let bytes = match (sheet.on_gpu(), sheet.quick) {
         (true, false) => GIB,
         (true, true) => 256 * MIB,
         (false, _) => 32 * MIB,
@@ -60,9 +56,9 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
     for way in [Way::Up, Way::Down] {
         bulk.prepare(&stream, way)?;
         small.prepare(&stream, way)?;
-        for memory in [Memory::Pinned, Memory::Ordinary] {
+        for memory in [MemoryKind::Pinned, MemoryKind::Ordinary] {
             let mut bulk_times = RIVALS.map(|_| Vec::new());
-            let timings = contest(&[0, 1, 2, 3], bench.rounds(3, 15), |index| {
+            let timings = contest(&[0, 1, 2, 3], sheet.rounds(3, 15), |index| {
                 // The small copy starts at a random moment in the first half of the bulk one.
                 let span = bulk_times[0].last().copied().unwrap_or(Duration::ZERO);
                 let delay =
@@ -73,31 +69,39 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
                 Ok(sample)
             })?;
 
-            let (label, alone) = (
-                format!("{}/{}", way.name(), memory.name()),
-                median(bulk_times[0][1..].iter().copied()),
-            );
+            let (name, delay) =
+                (format!("streams/urgent/{}/{memory}", way.name()), bulk_times[0][1] / 4);
+            sheet.report.trace(device, &name, || {
+                Ok(compete(&stream, way, (&mut bulk, memory), &mut small, RIVALS[2], delay)?.1)
+            })?;
+
+            let (label, alone) =
+                (format!("{}/{memory}", way.name()), median(bulk_times[0][1..].iter().copied()));
             for ((rival, timing), times) in RIVALS.into_iter().zip(timings).zip(&bulk_times) {
                 let (name, time) =
                     (format!("{label}/{}", rival_name(rival)), median(times[1..].iter().copied()));
                 let rate = gigabytes_per_second(bytes, time);
-                let result =
-                    Measurement::new(format!("streams/bulk/{name}"), rate, "GB/s", timing.check);
-                bench.report.results.push(result.with("bytes", bytes));
+                let of_bulk = Timing {
+                    spread: spread(times[1..].iter().copied()),
+                    first: times[0],
+                    ..timing
+                };
+                let result = of_bulk.result(format!("streams/bulk/{name}"), rate, "GB/s");
+                sheet.report.results.push(result.with("bytes", bytes));
                 rates.push(vec![
                     name.clone(),
-                    format!("{rate:.2}"),
+                    of_bulk.show(format!("{rate:.2}")),
                     format!("{:.3}", ratio(alone, time)),
                     timing.check.to_string(),
                 ]);
                 if matches!(rival, Some((Priority::High, _))) {
-                    let most = if memory == Memory::Pinned { 0.5 } else { 1.0 };
-                    bench.aim(
+                    let most = if memory == MemoryKind::Pinned { 0.5 } else { 1.0 };
+                    sheet.aim(
                         format!("{name}: urgent copy, ms"),
                         milliseconds(timing.median),
                         Bound::AtMost(most),
                     );
-                    bench.aim(
+                    sheet.aim(
                         format!("{name}: bulk / alone, rate"),
                         ratio(alone, time),
                         Bound::AtLeast(0.9),
@@ -107,12 +111,12 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
             }
         }
     }
-    bench.tabulate(
+    sheet.tabulate(
         &format!("1 MiB behind {} MiB (way/bulk/small)", bytes / MIB),
         "urgent",
         latencies,
     );
-    bench.report.table(&["the bulk copy meanwhile", "GB/s", "of its rate alone", "bytes"], rates);
+    sheet.report.table(&["the bulk copy meanwhile", "GB/s", "of its rate alone", "bytes"], rates);
     Ok(())
 }
 
@@ -120,7 +124,7 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
 fn compete(
     stream: &Stream,
     way: Way,
-    (bulk, bulk_memory): (&mut Cargo, Memory),
+    (bulk, bulk_memory): (&mut Cargo, MemoryKind),
     small: &mut Cargo,
     rival: Rival,
     delay: Duration,
@@ -130,21 +134,24 @@ fn compete(
         stream.device().stream_builder().priority(priority).build().map(|made| (made, memory))
     };
     let (rival, ready) = (rival.map(build).transpose()?, Barrier::new(2));
-    let (bulk_time, small_time) = std::thread::scope(|scope| {
-        let beside = std::thread::Builder::new().spawn_scoped(scope, || {
+    let race = || {
+        std::thread::scope(|scope| {
+            let beside = std::thread::Builder::new().spawn_scoped(scope, || {
+                ready.wait();
+                std::thread::sleep(delay);
+                rival
+                    .as_ref()
+                    .map_or(Ok(Duration::ZERO), |(stream, memory)| small.copy(stream, way, *memory))
+            })?;
             ready.wait();
-            std::thread::sleep(delay);
-            rival
-                .as_ref()
-                .map_or(Ok(Duration::ZERO), |(stream, memory)| small.copy(stream, way, *memory))
-        })?;
-        ready.wait();
-        let bulk_time = bulk.copy(stream, way, bulk_memory)?;
-        anyhow::Ok((
-            bulk_time,
-            beside.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
-        ))
-    })?;
+            let bulk_time = bulk.copy(stream, way, bulk_memory)?;
+            anyhow::Ok((
+                bulk_time,
+                beside.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
+            ))
+        })
+    };
+    let ((bulk_time, small_time), _) = timed(race)?;
     let small_is_right =
         rival.map_or(Ok(true), |(_, memory)| small.is_right(stream, way, memory))?;
     Ok((
@@ -181,11 +188,14 @@ impl Cargo {
     }
 
     /// Copies another part of the data to the front of the other side, and gives the time.
-    fn copy(&mut self, stream: &Stream, way: Way, memory: Memory) -> Result<Duration> {
+    fn copy(&mut self, stream: &Stream, way: Way, memory: MemoryKind) -> Result<Duration> {
         self.offset = (self.offset + 256) % SLACK;
         let part = self.offset..self.offset + self.bytes;
-        let host =
-            if memory == Memory::Pinned { &mut self.pinned[..] } else { &mut self.ordinary[..] };
+        let host = if memory == MemoryKind::Pinned {
+            &mut self.pinned[..]
+        } else {
+            &mut self.ordinary[..]
+        };
         let start = Instant::now();
         match way {
             Way::Up => stream.copy(&host[part], self.on_device.slice_mut(..self.bytes)?),
@@ -194,28 +204,22 @@ impl Cargo {
         Ok(start.elapsed())
     }
 
-    fn is_right(&mut self, stream: &Stream, way: Way, memory: Memory) -> Result<bool> {
+    fn is_right(&mut self, stream: &Stream, way: Way, memory: MemoryKind) -> Result<bool> {
         let arrived = match (way, memory) {
             (Way::Up, _) => stream
                 .copy(self.on_device.slice(..self.bytes)?, &mut self.echo)
                 .map(|_| &self.echo[..])?,
-            (_, Memory::Pinned) => &self.pinned[..self.bytes],
-            (_, Memory::Ordinary) => &self.ordinary[..self.bytes],
+            (_, MemoryKind::Pinned) => &self.pinned[..self.bytes],
+            _ => &self.ordinary[..self.bytes],
         };
         Ok(same_bytes(arrived, &self.data[self.offset..][..self.bytes]))
-    }
-}
-
-impl Memory {
-    fn name(self) -> &'static str {
-        if self == Self::Pinned { "pinned" } else { "ordinary" }
     }
 }
 
 fn rival_name(rival: Rival) -> String {
     match rival {
         None => "alone".into(),
-        Some((Priority::High, memory)) => format!("high-{}", memory.name()),
-        Some((_, memory)) => format!("normal-{}", memory.name()),
+        Some((Priority::High, memory)) => format!("high-{memory}"),
+        Some((_, memory)) => format!("normal-{memory}"),
     }
 }

@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
+use std::time::Instant;
 
 use super::slicing::Slicing;
 use crate::host;
@@ -21,6 +23,8 @@ pub(super) struct Batch {
     /// Bytes before this offset have been claimed. It may run past the end.
     claimed: AtomicUsize,
     uncopied: AtomicUsize,
+    /// When its first piece began and its last one ended, if a trace wants that.
+    times: Option<[OnceLock<Instant>; 2]>,
 }
 
 impl Batch {
@@ -29,6 +33,7 @@ impl Batch {
         let offset = self.claimed.fetch_add(self.slicing.piece_bytes, Ordering::Relaxed);
         let bytes = self.slicing.piece_bytes.min(self.copy.bytes().saturating_sub(offset));
         if bytes > 0 {
+            self.note_time(0, offset == 0);
             let Ok(()) = self.copy.for_each_block_of_share::<Infallible>(
                 offset..offset + bytes,
                 &mut |block| {
@@ -37,9 +42,22 @@ impl Batch {
                     Ok(())
                 },
             );
-            self.uncopied.fetch_sub(bytes, Ordering::Release);
+            self.note_time(1, self.uncopied.fetch_sub(bytes, Ordering::Release) == bytes);
         }
         bytes > 0
+    }
+
+    fn note_time(&self, edge: usize, is_at_edge: bool) {
+        if let Some(times) = self.times.as_ref().filter(|_| is_at_edge) {
+            times[edge].get_or_init(Instant::now);
+        }
+    }
+
+    /// When it was copied, once it has ended.
+    pub(super) fn time(&self) -> Option<Range<Instant>> {
+        let [start, end] =
+            self.times.as_ref()?.each_ref().map(|time| *time.get_or_init(Instant::now));
+        Some(start..end)
     }
 
     pub(super) fn has_ended(&self) -> bool {
@@ -89,6 +107,7 @@ impl Board {
         copy: RawCopy,
         slicing: Slicing,
         stores: Stores,
+        is_timed: bool,
     ) -> Arc<Batch> {
         let batch = Arc::new(Batch {
             uncopied: AtomicUsize::new(copy.bytes()),
@@ -96,6 +115,7 @@ impl Board {
             slicing,
             stores,
             claimed: AtomicUsize::new(0),
+            times: is_timed.then(Default::default),
         });
         let mut batches = self.batches.lock();
         let place = match slicing.urgency {

@@ -7,6 +7,7 @@ use std::thread::Thread;
 use super::slicing::Slicing;
 use crate::backend::origin::Origin;
 use crate::error::Result;
+use crate::trace::record::Label;
 use crate::transfer::RawCopy;
 
 pub(super) struct Job {
@@ -14,6 +15,7 @@ pub(super) struct Job {
     pub(super) slicing: Slicing,
     pub(super) owner: Thread,
     pub(super) origin: Origin,
+    pub(super) label: Option<Box<Label>>,
     cancelled: AtomicBool,
     /// Whether pinning was refused. Once this is set, nothing touches the job's memory any more.
     outcome: OnceLock<Result<bool>>,
@@ -22,12 +24,13 @@ pub(super) struct Job {
 impl Job {
     /// # Safety
     /// Both ranges are valid, and nothing conflicts with the copy, until the job has an outcome.
-    pub(super) unsafe fn new(copy: RawCopy, slicing: Slicing) -> Self {
+    pub(super) unsafe fn new(copy: RawCopy, slicing: Slicing, label: Option<Box<Label>>) -> Self {
         Self {
             copy,
             slicing,
             owner: std::thread::current(),
             origin: Origin::current(),
+            label,
             cancelled: AtomicBool::new(false),
             outcome: OnceLock::new(),
         }

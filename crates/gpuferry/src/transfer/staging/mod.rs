@@ -35,6 +35,7 @@ use crate::backend::SharedBackend;
 use crate::error::Result;
 use crate::host::backoff::Backoff;
 use crate::order::Urgency;
+use crate::trace::record::Label;
 use crate::transfer::RawCopy;
 
 pub(crate) struct Stager {
@@ -86,10 +87,16 @@ impl Stager {
     /// # Safety
     /// Both ranges are valid, and nothing conflicts with the copy until the ticket says that it has
     /// ended or is dropped. The ticket is not leaked.
-    pub(crate) unsafe fn post(&self, copy: RawCopy, pace: Pace, urgency: Urgency) -> Ticket<'_> {
+    pub(crate) unsafe fn post(
+        &self,
+        copy: RawCopy,
+        pace: Pace,
+        urgency: Urgency,
+        label: Option<Box<Label>>,
+    ) -> Ticket<'_> {
         let slicing = Slicing::new(&copy, pace, urgency, self.workers(), self.slot_bytes);
         // SAFETY: the caller's promise, and the ticket's drop waits for the job's end.
-        let job = Arc::new(unsafe { Job::new(copy, slicing) });
+        let job = Arc::new(unsafe { Job::new(copy, slicing, label) });
         let ticket = Ticket { job: job.clone(), stager: self };
         self.engine.admit(job);
         self.workers.start(slicing.helpers);

@@ -14,7 +14,10 @@ use crate::backend::{Direction, SharedBackend};
 use crate::error::{Error, Result};
 use crate::host::copy::Stores;
 use crate::order::{Fence, Queue, Urgency};
-use crate::transfer::{Route, enqueue};
+use crate::route::Route;
+use crate::trace::SpanKind;
+use crate::trace::record::Label;
+use crate::transfer::enqueue;
 
 pub(super) struct Ring {
     pub(super) slots: Slots,
@@ -170,7 +173,12 @@ impl Lane {
         let Some(progress) = waiting.min_by_key(|progress| held(&progress.job)) else {
             return false;
         };
-        match slots.take() {
+        let pins = progress.job.label.as_ref().filter(|_| !slots.has_idle());
+        let pinning =
+            pins.map(|label| label.part(SpanKind::Pinning, slots.slot_bytes()).time_thread());
+        let taken = slots.take();
+        drop(pinning);
+        match taken {
             Ok(slot) => {
                 progress.pinning_refused |= matches!(slot, Slot::Ordinary(_));
                 let range = progress.begun..progress.job.slicing.end_of_slice(progress.begun);
@@ -221,7 +229,8 @@ impl Progress {
 impl Passage {
     /// Starts the stage after the one that has just ended.
     fn step(&mut self, queue: &Queue, board: &Board) {
-        let Job { copy, slicing, .. } = &*self.job;
+        self.trace_host_copy();
+        let Job { copy, slicing, label, .. } = &*self.job;
         let (range, slot) = (self.range.clone(), self.slot.address());
         let by_host = match (&self.stage, copy.direction == Direction::Upload) {
             (Stage::Waiting, upload) => upload,
@@ -234,10 +243,16 @@ impl Passage {
         // and it is retired only after the batch or the fence has ended.
         self.stage = unsafe {
             if by_host {
-                Stage::Host(board.post(copy.host_leg(range, slot), *slicing, self.stores))
+                Stage::Host(board.post(
+                    copy.host_leg(range, slot),
+                    *slicing,
+                    self.stores,
+                    label.is_some(),
+                ))
             } else {
                 queue
-                    .submit(&[], |_, _| {
+                    .submit(&[], |_, stream| {
+                        let _timer = self.slice_label().map(|label| label.time_slice(stream));
                         enqueue(
                             queue,
                             &copy.device_leg(range, slot),
@@ -248,5 +263,24 @@ impl Passage {
                     .map_or_else(|error| Stage::Ended(Err(error)), Stage::Device)
             }
         };
+    }
+
+    fn trace_host_copy(&self) {
+        if let (Some(label), Stage::Host(batch)) = (&self.job.label, &self.stage)
+            && let Some(time) = batch.time()
+        {
+            let is_upload = self.job.copy.direction == Direction::Upload;
+            let kind = if is_upload { SpanKind::HostCopyUp } else { SpanKind::HostCopyDown };
+            label.part(kind, self.range.len()).file(time);
+        }
+    }
+
+    fn slice_label(&self) -> Option<Box<Label>> {
+        let whole = self.job.label.as_ref()?;
+        let mut label = whole.part(whole.span.kind, self.range.len());
+        if matches!(self.slot, Slot::Ordinary(_)) {
+            label.span.route = Some(Route::Driver);
+        }
+        Some(label)
     }
 }

@@ -69,6 +69,10 @@ impl Slots {
         SLOTS * self.affordable_bytes.unwrap_or(0)
     }
 
+    pub(super) fn has_idle(&self) -> bool {
+        !self.idle.is_empty()
+    }
+
     /// The caller holds fewer than [`SLOTS`].
     pub(super) fn take(&mut self) -> Result<Slot> {
         if let Some(slot) = self.idle.pop() {

@@ -4,7 +4,8 @@
 use std::fmt;
 
 /// The way that a copy took.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Route {
     /// A copy engine read or wrote pinned host memory directly.

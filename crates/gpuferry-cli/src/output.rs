@@ -8,8 +8,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use tempfile::{Builder, TempPath};
 
-use super::header::Header;
-
 const PREFIX: &str = ".gpuferry-";
 
 pub struct Output {
@@ -21,12 +19,11 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn create(path: &Path, header: &Header) -> Result<Self> {
-        Self::create_checked(path, header)
-            .with_context(|| format!("can't write {}", path.display()))
+    pub fn create(path: &Path) -> Result<Self> {
+        Self::create_checked(path).with_context(|| format!("can't write {}", path.display()))
     }
 
-    fn create_checked(path: &Path, header: &Header) -> Result<Self> {
+    fn create_checked(path: &Path) -> Result<Self> {
         let names_a_file = path.file_name().is_some_and(|name| {
             path.as_os_str().as_encoded_bytes().ends_with(name.as_encoded_bytes())
         });
@@ -42,7 +39,7 @@ impl Output {
         );
         let folder = folder_of(&path);
         ensure!(folder.is_dir(), "there is no folder {}; create it first", folder.display());
-        let (mut file, temporary_name) = match nameless::create(folder) {
+        let (file, temporary_name) = match nameless::create(folder) {
             Some(file) => (file, None),
             None => {
                 let (file, name) = Builder::new()
@@ -57,7 +54,6 @@ impl Output {
             // Not every file system has permissions.
             let _ = file.set_permissions(earlier.permissions());
         }
-        file.write_all(&header.to_bytes())?;
         Ok(Self { path, file, temporary_name })
     }
 
@@ -65,8 +61,8 @@ impl Output {
         folder_of(&self.path)
     }
 
-    pub fn append(&mut self, elements: &[u8]) -> Result<()> {
-        self.file.write_all(elements).with_context(|| self.failure())
+    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).with_context(|| self.failure())
     }
 
     /// Puts the file in place of any earlier one, in one step.

@@ -1,0 +1,119 @@
+//! `--timeline`, `--trace` and `--report`, and `gpuferry report`.
+
+use std::fs::File;
+use std::io::IsTerminal;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use gpuferry::trace::{self, Trace};
+use serde_json::{Value, json};
+
+use crate::arguments::ViewArguments;
+use crate::output::Output;
+use crate::report::Report;
+
+/// The files are made before the work, so that a bad path wastes none of it.
+pub struct Views {
+    wanted: bool,
+    trace: Option<Output>,
+    page: Option<Output>,
+}
+
+impl Views {
+    /// `in_use` are the other files that the command reads or writes.
+    pub fn new(arguments: &ViewArguments, mut in_use: Vec<PathBuf>) -> Result<Self> {
+        let mut create = |flag, path: &Option<PathBuf>| {
+            let Some(path) = path else { return Ok(None) };
+            ensure!(
+                !in_use.iter().any(|other| is_same_file(path, other)),
+                "{flag} would overwrite {}, which this command uses too; give it another name",
+                path.display()
+            );
+            in_use.push(path.clone());
+            Output::create(path).map(Some)
+        };
+        let (trace, page) =
+            (create("--trace", &arguments.trace)?, create("--report", &arguments.report)?);
+        Ok(Self { wanted: arguments.timeline || trace.is_some() || page.is_some(), trace, page })
+    }
+
+    pub fn are_wanted(&self) -> bool {
+        self.wanted
+    }
+
+    /// Adds the report's traces to its text and its JSON.
+    pub fn show(&self, report: &mut Report) {
+        if !self.wanted {
+            return;
+        }
+        let stdout = std::io::stdout();
+        let color = stdout.is_terminal()
+            && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+        let columns = rustix::termios::tcgetwinsize(stdout)
+            .ok()
+            .map(|size| size.ws_col)
+            .filter(|&columns| columns > 0);
+        let draw = |trace: &Trace| {
+            let timeline = trace.timeline().color(color);
+            columns.map_or(timeline, |columns| timeline.width(columns.into())).to_string()
+        };
+        let traces = &report.recorded.traces;
+        let (texts, described) = (
+            Vec::from_iter(traces.iter().map(draw)),
+            Value::from_iter(traces.iter().map(describe)),
+        );
+        texts.iter().for_each(|text| report.paragraph(text));
+        report.detail("traces", described);
+    }
+
+    pub fn save(self, recorded: &trace::Report) -> Result<()> {
+        let save = |file: Option<Output>, render: fn(&trace::Report) -> String| {
+            file.map_or(Ok(()), |mut file| {
+                file.append(render(recorded).as_bytes()).and_then(|()| file.finish())
+            })
+        };
+        save(self.trace, trace::Report::to_json).and(save(self.page, trace::Report::to_html))
+    }
+}
+
+fn describe(trace: &Trace) -> Value {
+    let link = &trace.machine.link;
+    json!({
+        "name": trace.name,
+        "spans": trace.spans.len(),
+        "dropped": trace.dropped,
+        "link": {
+            "upload_gb_per_s": link.upload_rate() / 1e9,
+            "download_gb_per_s": link.download_rate() / 1e9,
+            "both_ways_gb_per_s": link.both_ways_rate() / 1e9,
+        },
+        "verdict": trace.verdict(),
+    })
+}
+
+/// Whether two paths name one file, which need not exist yet.
+fn is_same_file(a: &Path, b: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    let place = |path: &Path| {
+        let path = std::path::absolute(path).ok()?;
+        Some((identity(path.parent()?)?, path.file_name()?.to_owned()))
+    };
+    (identity(a).is_some() && identity(a) == identity(b))
+        || (place(a).is_some() && place(a) == place(b))
+}
+
+/// A saved trace as a report, whose device is the one that it was recorded on.
+pub fn load(path: &Path) -> Result<Report> {
+    let read = || anyhow::Ok(trace::Report::read_json(File::open(path)?)?);
+    let mut report = Report::default();
+    report.recorded = read().with_context(|| format!("can't show {}", path.display()))?;
+    match report.recorded.traces.first().map(|trace| &trace.machine) {
+        Some(machine) => {
+            let device = json!({"kind": machine.kind, "name": machine.name, "workers": machine.workers, "copy_engines": machine.copy_engines});
+            report.detail("device", device);
+        }
+        None => report.paragraph("No copy or kernel went through gpuferry."),
+    }
+    Ok(report)
+}

@@ -1,0 +1,165 @@
+//! A device's recordings, and the spans whose events have yet to pass.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Instant;
+
+use super::clock::{Anchor, Clock, Stamp, Stamps};
+use super::tape::{Entry, Tape};
+use crate::backend::SharedBackend;
+use crate::error::Result;
+use crate::host::backoff::BusyMutex;
+
+/// Up to this many spans are left for the recording's end, where reading them costs the work nothing.
+const LEAST_READ_EARLY: usize = 2048;
+/// Each holds two events.
+const MOST_PENDING: usize = 32_768;
+
+pub(crate) struct Recorder {
+    is_on: AtomicBool,
+    pub(super) stamps: Arc<Stamps>,
+    numbers: AtomicU64,
+    /// Never held across a call that may wait for a stream.
+    state: BusyMutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    tapes: BTreeMap<u64, Tape>,
+    /// There is one while there are tapes.
+    clock: Option<Clock>,
+    pending: VecDeque<Pending>,
+}
+
+/// Work on a stream. Its entry has yet to get its times.
+pub(super) struct Pending {
+    pub(super) entry: Entry,
+    pub(super) anchor: Arc<Anchor>,
+    pub(super) start: Option<Stamp>,
+    pub(super) end: Arc<Stamp>,
+}
+
+impl Recorder {
+    pub(crate) fn new(backend: SharedBackend) -> Arc<Self> {
+        Arc::new(Self {
+            is_on: AtomicBool::new(false),
+            stamps: Stamps::new(backend),
+            numbers: AtomicU64::new(0),
+            state: BusyMutex::default(),
+        })
+    }
+
+    #[inline]
+    pub(super) fn is_on(&self) -> bool {
+        self.is_on.load(Ordering::Relaxed)
+    }
+
+    /// One that no tape or run has had.
+    pub(crate) fn next_number(&self) -> u64 {
+        self.numbers.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub(super) fn add_tape(&self, most_spans: usize) -> Result<u64> {
+        let (clock, number) = (Clock::new(&self.stamps)?, self.next_number());
+        let mut state = self.state.lock();
+        state.clock.get_or_insert(clock);
+        state.tapes.insert(number, Tape::new(most_spans));
+        self.is_on.store(true, Ordering::Relaxed);
+        Ok(number)
+    }
+
+    pub(super) fn limit_tape(&self, tape: u64, most_spans: usize) {
+        self.state.lock().tapes.entry(tape).and_modify(|tape| tape.limit(most_spans));
+    }
+
+    pub(super) fn remove_tape(&self, tape: u64) {
+        let mut state = self.state.lock();
+        state.tapes.remove(&tape);
+        if state.tapes.is_empty() {
+            self.is_on.store(false, Ordering::Relaxed);
+            *state = State::default();
+        }
+    }
+
+    pub(super) fn wait_for_tape(&self, tape: u64) {
+        let state = self.state.lock();
+        let ends = Vec::from_iter(state.pending_for(tape).map(|pending| pending.end.clone()));
+        drop(state);
+        let _ = ends.iter().try_for_each(|end| end.wait());
+    }
+
+    pub(super) fn copy_tape(&self, tape: u64) -> Tape {
+        let mut state = self.state.lock();
+        state.read(usize::MAX, Stamp::query);
+        let mut copy = state.tapes[&tape].clone();
+        copy.dropped += state.pending_for(tape).count();
+        copy
+    }
+
+    /// `None` once the last recording has ended.
+    pub(super) fn anchor(&self) -> Option<Arc<Anchor>> {
+        self.state.lock().clock.as_mut()?.anchor().ok()
+    }
+
+    pub(super) fn file(&self, entry: Entry) {
+        self.state.lock().file(&entry);
+    }
+
+    /// Takes work on a stream, or just when it was queued if it could not be timed. The thread has
+    /// been busy with it from `since`.
+    pub(super) fn hold(&self, work: Result<Pending, Instant>, since: Instant) {
+        let mut state = self.state.lock();
+        if state.pending.len() >= LEAST_READ_EARLY {
+            state.read(2, Stamp::peek);
+        }
+        match work {
+            Ok(mut pending) if state.clock.is_some() && state.pending.len() < MOST_PENDING => {
+                pending.entry.overhead += since.elapsed();
+                state.pending.push_back(pending);
+            }
+            Ok(Pending { entry: Entry { queued, .. }, .. }) | Err(queued) => state.lose(queued),
+        }
+    }
+}
+
+impl State {
+    fn pending_for(&self, tape: u64) -> impl Iterator<Item = &Pending> {
+        self.pending.iter().filter(move |pending| self.tapes[&tape].covers(pending.entry.queued))
+    }
+
+    /// Looks at the `count` oldest. Those that still run go to the back, so that a stalled stream
+    /// doesn't keep the others' events.
+    fn read(&mut self, count: usize, has_passed: fn(&Stamp) -> Result<bool>) {
+        for _ in 0..count.min(self.pending.len()) {
+            let Some(mut pending) = self.pending.pop_front() else { return };
+            match has_passed(&pending.end) {
+                Ok(false) => self.pending.push_back(pending),
+                Ok(true) if pending.read_times().is_ok() => self.file(&pending.entry),
+                _ => self.lose(pending.entry.queued),
+            }
+        }
+    }
+
+    fn file(&mut self, entry: &Entry) {
+        let tapes = self.tapes.values_mut().filter(|tape| tape.covers(entry.queued));
+        tapes.for_each(|tape| tape.push(entry.clone()));
+    }
+
+    fn lose(&mut self, queued: Instant) {
+        self.tapes.values_mut().for_each(|tape| tape.dropped += usize::from(tape.covers(queued)));
+    }
+}
+
+impl Pending {
+    fn read_times(&mut self) -> Result<()> {
+        let Self { entry, anchor, start, end } = self;
+        let end = anchor.time_of(end)?;
+        let start =
+            start.as_ref().map_or(Ok(entry.queued.min(end)), |start| anchor.time_of(start))?;
+        // The clock may be a few microseconds early, but no work starts before it is queued.
+        let early = entry.queued.saturating_duration_since(start);
+        entry.time = start + early..end + early;
+        Ok(())
+    }
+}

@@ -1,0 +1,105 @@
+//! The latest spans of one recording, and their making into a trace.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use crate::trace::{Machine, Span, SpanKind, Trace};
+
+/// Work that starts this long after it could have has waited for something.
+const LEAST_STREAM_WAIT: Duration = Duration::from_micros(30);
+
+#[derive(Clone)]
+pub(super) struct Entry {
+    /// It lacks its times.
+    pub(super) span: Span,
+    pub(super) queued: Instant,
+    pub(super) time: Range<Instant>,
+    /// It had no event at its start, which is at the end of the slice before it if that is later.
+    pub(super) is_slice: bool,
+    pub(super) overhead: Duration,
+}
+
+#[derive(Clone)]
+pub(super) struct Tape {
+    began: Instant,
+    most_spans: usize,
+    entries: VecDeque<Entry>,
+    pub(super) dropped: usize,
+    /// The latest start of an entry that had to go. From then on the tape is whole.
+    whole_after: Option<Instant>,
+}
+
+impl Tape {
+    pub(super) fn new(most_spans: usize) -> Self {
+        let began = Instant::now();
+        Self { began, most_spans, entries: VecDeque::new(), dropped: 0, whole_after: None }
+    }
+
+    pub(super) fn covers(&self, queued: Instant) -> bool {
+        queued >= self.began
+    }
+
+    pub(super) fn push(&mut self, entry: Entry) {
+        self.entries.push_back(entry);
+        self.limit(self.most_spans);
+    }
+
+    pub(super) fn limit(&mut self, most_spans: usize) {
+        self.most_spans = most_spans;
+        for oldest in self.entries.drain(..self.entries.len().saturating_sub(most_spans)) {
+            self.whole_after = self.whole_after.max(Some(oldest.time.start));
+            self.dropped += 1;
+        }
+    }
+
+    pub(super) fn into_trace(self, name: String, machine: Machine) -> Trace {
+        let mut entries = Vec::from(self.entries);
+        line_up_slices(&mut entries);
+        entries.extend(stream_waits(&entries));
+        entries.sort_by_key(|entry| entry.time.start);
+        // Spans arrive out of order, so the oldest ones that are left have gaps between them.
+        let ragged = entries.partition_point(|entry| Some(entry.time.start) <= self.whole_after);
+        let cut = ragged.max(entries.len().saturating_sub(self.most_spans));
+        entries.drain(..cut);
+
+        let zero = entries.first().map_or(self.began, |first| first.time.start);
+        let overhead = entries.iter().map(|entry| entry.overhead).sum();
+        let timed = |Entry { span, time, .. }| Span {
+            start: time.start - zero,
+            end: time.end - zero,
+            ..span
+        };
+        let mut spans = Vec::from_iter(entries.into_iter().map(timed));
+        spans.sort_by_key(Span::order);
+        Trace { name, machine, spans, dropped: self.dropped + cut, overhead }
+    }
+}
+
+/// Staging's copies in one direction follow each other. It leaves the entries in the order of their ends.
+fn line_up_slices(entries: &mut [Entry]) {
+    entries.sort_by_key(|entry| entry.time.end);
+    let mut ends = HashMap::new();
+    for Entry { span, time, .. } in entries.iter_mut().filter(|entry| entry.is_slice) {
+        time.start = ends.insert(span.kind, time.end).map_or(time.start, |end| end.max(time.start));
+    }
+}
+
+/// Timing each wait would take two more events, and would miss those that CUDA makes by itself.
+fn stream_waits(entries: &[Entry]) -> Vec<Entry> {
+    let is_work = |entry: &&Entry| entry.span.kind.computes() || entry.span.kind.crosses_link();
+    let mut work = Vec::from_iter(entries.iter().filter(is_work));
+    work.sort_by_key(|entry| entry.time.start);
+    let (mut ends, mut waits) = (HashMap::new(), Vec::new());
+    for entry @ Entry { span, queued, time, .. } in work {
+        let end = ends.entry(&span.stream).or_insert(*queued);
+        let ready = (*queued).max(std::mem::replace(end, time.end.max(*end)));
+        if !entry.is_slice && time.start > ready + LEAST_STREAM_WAIT {
+            let Span { stream, stream_kind, chunk, run, .. } = span.clone();
+            let (kind, name) = (SpanKind::StreamWait, format!("wait before {}", span.name).into());
+            let span = Span { kind, name, stream, stream_kind, chunk, run, ..Span::default() };
+            waits.push(Entry { span, time: ready..time.start, overhead: Duration::ZERO, ..*entry });
+        }
+    }
+    waits
+}

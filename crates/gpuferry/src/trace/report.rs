@@ -1,0 +1,70 @@
+//! Traces that are saved and shown together.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::Trace;
+
+/// Traces, and any bandwidths that were measured beside them. It displays as each trace in turn.
+///
+/// ```
+/// # use gpuferry::trace::Report;
+/// # let trace = gpuferry::Device::auto()?.start_trace("nothing")?.finish()?;
+/// let report = Report::from(trace);
+/// let (for_perfetto, page) = (report.to_json(), report.to_html());
+/// assert_eq!(Report::read_json(for_perfetto.as_bytes())?, report);
+/// # Ok::<(), gpuferry::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Report {
+    /// Each has a timeline and a verdict of its own.
+    pub traces: Vec<Trace>,
+    /// Without any, the page charts the first trace's link.
+    pub curves: Vec<Curve>,
+}
+
+/// Bandwidth against size.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Curve {
+    /// Curves with the same title share a chart.
+    pub chart: String,
+    /// What the legend calls it.
+    pub name: String,
+    /// Bytes, and bytes a second.
+    pub points: Vec<(usize, f64)>,
+}
+
+impl Curve {
+    /// A curve through those of the points that have a size and a finite rate.
+    pub fn new(
+        chart: impl Into<String>,
+        name: impl Into<String>,
+        points: impl IntoIterator<Item = (usize, f64)>,
+    ) -> Self {
+        let mut points = Vec::from_iter(points);
+        points.retain(|&(bytes, rate)| bytes > 0 && (0.0..f64::MAX).contains(&rate));
+        points.sort_by_key(|&(bytes, _)| bytes);
+        Self { chart: chart.into(), name: name.into(), points }
+    }
+}
+
+impl From<Trace> for Report {
+    fn from(trace: Trace) -> Self {
+        Self::from_iter([trace])
+    }
+}
+
+impl FromIterator<Trace> for Report {
+    fn from_iter<I: IntoIterator<Item = Trace>>(traces: I) -> Self {
+        Self { traces: traces.into_iter().collect(), curves: Vec::new() }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&Vec::from_iter(self.traces.iter().map(Trace::to_string)).join("\n\n"))
+    }
+}
