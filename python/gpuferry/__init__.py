@@ -4,7 +4,8 @@
     y = gpuferry.to_host(on_gpu)                     # for on_gpu.cpu().numpy()
 
 `map_chunks` takes arrays of any size through a function on the GPU, and `prefetch` uploads the
-next batches while you work on this one. With no GPU, all of it runs on a CPU device.
+next batches while you work on this one. `trace` says where the time went. With no GPU, all of it
+runs on a CPU device.
 """
 
 from gpuferry import _native
@@ -28,6 +29,7 @@ from gpuferry._native import DeviceArray, Event
 from gpuferry._pinned import pinned_empty
 from gpuferry._prefetch import Prefetcher, prefetch
 from gpuferry._stream import Stream
+from gpuferry._trace import Span, Trace, Verdict, trace
 from gpuferry._transfer import to_device, to_host
 
 __version__: str = _native.VERSION
@@ -49,8 +51,11 @@ __all__ = [
     "NoGpuWarning",
     "OutOfMemoryError",
     "Prefetcher",
+    "Span",
     "Stream",
     "StreamCapturedError",
+    "Trace",
+    "Verdict",
     "device_count",
     "get_device",
     "map_chunks",
@@ -59,6 +64,7 @@ __all__ = [
     "set_device",
     "to_device",
     "to_host",
+    "trace",
     "trim",
 ]
 

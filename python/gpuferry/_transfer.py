@@ -101,9 +101,8 @@ def _download(source: Described, stream: _native.Stream | None) -> Host:
     dtype = _dtypes.native(source.dtype)
     if stream is None:
         return np.array(source, dtype, order="C")
-    if not stream.is_idle():
-        # Then the device is likelier to be idle, and an earlier result's memory free.
-        stream.synchronize()
+    # Then the device is likelier to be idle, and an earlier result's memory free.
+    stream._catch_up()
     result = _pinned.new_result(stream.device, source.shape, dtype)
     _native.copy(stream, source, result)
     return result

@@ -80,15 +80,16 @@ pub(crate) fn start_copy(
     let device = stream.device();
     Pairing::new(&source.elements, &destination.elements)?.for_each_part(&mut |from, to| {
         // SAFETY: the caller's promise.
-        let (foreign, mut written) = unsafe { (wrap(device, from)?, wrap(device, to)?) };
-        let whole = ours.as_ref().map_or(Ok(&foreign), |storage| storage.buffer.get())?;
-        let read = whole.slice(from.0 - whole.device_ptr() as usize..)?;
+        let wrapped = |part| unsafe { wrap(device, part) };
+        let whole = match ours {
+            Some(storage) => storage.buffer.get()?,
+            None => &wrapped(from)?,
+        };
+        let (read, mut written) =
+            (whole.slice(from.0 - whole.device_ptr() as usize..)?, wrapped(to)?);
         py.detach(|| stream.start_copy(from.1.over(read), to.1.over(&mut written)))?;
         Ok(())
-    })?;
-    // A pinned allocation lets go of the earlier wrappers whose copies have ended.
-    device.pinned_zeros::<u8>(0)?;
-    Ok(())
+    })
 }
 
 /// # Safety

@@ -12,6 +12,7 @@ mod pipeline;
 mod process;
 mod quarantine;
 mod stream;
+mod trace;
 mod upload;
 mod view;
 
@@ -28,10 +29,13 @@ mod _native {
         pinned::PinnedMemory,
         pipeline::{fits_pipeline, run_pipeline},
         stream::{Event, Stream},
+        trace::{Recording, Trace},
         upload::{duplicate, upload},
         view::View,
     };
 
+    #[pymodule_export]
+    const MOST_SPANS: usize = gpuferry::trace::Recording::MOST_SPANS;
     #[pymodule_export]
     const PIPELINE_DEPTH: usize = crate::pipeline::DEPTH;
     #[pymodule_export]

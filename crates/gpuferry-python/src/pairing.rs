@@ -60,6 +60,11 @@ pub(crate) struct Pairing {
 }
 
 impl Pairing {
+    /// The elements, and the same in row-major order at address 0.
+    pub(crate) fn with_packed(elements: &Elements) -> Result<Self> {
+        Self::new(elements, &elements.packed_at(0))
+    }
+
     pub(crate) fn new(source: &Elements, destination: &Elements) -> Result<Self> {
         let (sides, item_bytes) = ([source, destination], source.item_bytes);
         if source.shape != destination.shape || item_bytes != destination.item_bytes {

@@ -11,15 +11,10 @@ use crate::view::{HostArray, host_bytes, host_bytes_mut, host_elements};
 /// A chunk's work has ended when the chunk this many later begins.
 pub(crate) const DEPTH: usize = 4;
 
-fn against_packed(array: &HostArray<'_>) -> Result<Pairing> {
-    let elements = host_elements(array);
-    Pairing::new(&elements, &elements.packed_at(0))
-}
-
 /// Whether few enough of the array's axes are left after merging.
 #[pyfunction]
 pub(crate) fn fits_pipeline(array: HostArray<'_>) -> Result<bool> {
-    Ok(against_packed(&array)?.fits_layouts())
+    Ok(Pairing::with_packed(&host_elements(&array))?.fits_layouts())
 }
 
 /// Takes the rows from `rows.0` to the end, which is `rows.1`, through `step`. That gets a chunk's length, its halos before
@@ -42,13 +37,13 @@ pub(crate) fn run_pipeline(
         pipeline = pipeline.chunk_rows(rows);
     }
     for input in &inputs {
-        let (start, layout) = against_packed(input)?.side(0)?;
+        let (start, layout) = Pairing::with_packed(&host_elements(input))?.side(0)?;
         // SAFETY: the array is referenced for the call.
         pipeline =
             pipeline.input(layout.over(unsafe { host_bytes(start, layout.required_bytes()) }));
     }
     for output in &outputs {
-        let (start, layout) = against_packed(output)?.side(0)?;
+        let (start, layout) = Pairing::with_packed(&host_elements(output))?.side(0)?;
         // SAFETY: so is this, and the package has checked that it is writable. It shares elements with
         // an input only row for row, and a chunk comes down after it went up. The pipeline keeps only
         // the addresses of these slices, so no two that overlap are ever in use at once.

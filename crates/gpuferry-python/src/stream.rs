@@ -1,6 +1,6 @@
 //! Streams and events, whose waits Ctrl-C can end.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gpuferry::Priority;
 use pyo3::prelude::*;
@@ -10,8 +10,6 @@ use crate::error::Result;
 use crate::process::Local;
 
 const BETWEEN_SIGNAL_CHECKS: Duration = Duration::from_millis(50);
-/// A longer wait sleeps between its queries, for a hundredth of its time so far.
-const LONGEST_SPIN: Duration = Duration::from_millis(5);
 
 /// The base of `gpuferry.Stream`, and by itself another library's stream.
 #[pyclass(frozen, subclass, module = "gpuferry._native")]
@@ -25,12 +23,6 @@ pub(crate) struct Stream {
 impl Stream {
     pub(crate) fn inner(&self) -> Result<&gpuferry::Stream> {
         self.inner.get()
-    }
-
-    /// Waits for the work so far. Unlike `synchronize`, it may leave a blocking stream's turn with
-    /// the legacy one to the next copy.
-    pub(crate) fn catch_up(&self, py: Python<'_>) -> Result<()> {
-        if self.is_idle()? { Ok(()) } else { self.synchronize(py) }
     }
 }
 
@@ -74,6 +66,12 @@ impl Stream {
     /// Waits for its work so far.
     fn synchronize(&self, py: Python<'_>) -> Result<()> {
         self.record()?.synchronize(py)
+    }
+
+    /// Like `synchronize`, but it may leave a blocking stream's turn with the legacy one to the next copy.
+    #[pyo3(name = "_catch_up")]
+    pub(crate) fn catch_up(&self, py: Python<'_>) -> Result<()> {
+        if self.is_idle()? { Ok(()) } else { self.synchronize(py) }
     }
 
     /// Marks the point after its work so far.
@@ -126,19 +124,7 @@ impl Event {
 }
 
 pub(crate) fn wait_for(py: Python<'_>, event: &gpuferry::Event) -> Result<()> {
-    let started = Instant::now();
-    let wait_a_while = || -> gpuferry::Result<bool> {
-        let checked = Instant::now();
-        while !event.is_complete()? {
-            match started.elapsed() {
-                _ if checked.elapsed() > BETWEEN_SIGNAL_CHECKS => return Ok(false),
-                waited if waited < LONGEST_SPIN => std::thread::yield_now(),
-                waited => std::thread::sleep((waited / 100).min(LONGEST_SPIN)),
-            }
-        }
-        Ok(true)
-    };
-    while !py.detach(wait_a_while)? {
+    while !py.detach(|| event.synchronize_timeout(BETWEEN_SIGNAL_CHECKS))? {
         py.check_signals()?;
     }
     Ok(())

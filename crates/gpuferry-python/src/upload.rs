@@ -61,8 +61,12 @@ fn upload_one(
     dtype: Bound<'_, PyArrayDescr>,
 ) -> Result<DeviceArray> {
     let (py, inner, elements) = (array.py(), stream.inner()?, host_elements(array));
-    let pairing = Pairing::new(&elements, &elements.packed_at(0))?;
-    if elements.bytes() == 0 || !pairing.is_one_part() {
+    let pairing = Pairing::with_packed(&elements)?;
+    if elements.bytes() == 0 {
+        let storage = Storage::new(stream.device.get(), inner.upload::<u8>(&[])?);
+        return Ok(DeviceArray::new(&stream.device, storage, 0, &elements, dtype));
+    }
+    if !pairing.is_one_part() {
         let idle = inner.device().stream()?;
         // SAFETY: the array is referenced for the call.
         return unsafe { copy_of(stream, &idle, &Side { elements, memory: Memory::Host }, dtype) };

@@ -45,8 +45,9 @@ pub fn run(
     let on_gpu = device.info().kind == DeviceKind::Cuda;
     let largest: usize = match (on_gpu, quick) {
         (true, false) => GIB,
+        (true, true) => 64 * MIB,
         (false, true) => 16 * MIB,
-        _ => 256 * MIB,
+        (false, false) => 256 * MIB,
     };
     let large = largest.min(256 * MIB);
     let sizes: Vec<usize> =

@@ -56,8 +56,9 @@ pub fn pitched(report: &mut Report, device: &Device, quick: bool) -> Result<()> 
     // How much smaller the large shapes are along each of two axes.
     let shrink = match (device.info().kind, quick) {
         (DeviceKind::Cuda, false) => 1,
-        (DeviceKind::Cpu, true) => 16,
-        _ => 4,
+        (DeviceKind::Cuda, true) => 8,
+        (_, false) => 4,
+        (_, true) => 16,
     };
     let large = 128 * MIB / (shrink * shrink);
     let mut cases = Vec::new();

@@ -84,10 +84,7 @@ impl TraceFile {
             return Ok(());
         }
         let running = running.values().filter_map(|recording| recording.snapshot().ok());
-        let report = Report::from_iter(closed.into_iter().chain(running).filter(has_spans));
-        let is_page =
-            self.path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("html"));
-        std::fs::write(&self.path, if is_page { report.to_html() } else { report.to_json() })
+        Report::from_iter(closed.into_iter().chain(running).filter(has_spans)).save(&self.path)
     }
 }
 

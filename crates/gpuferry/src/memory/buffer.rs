@@ -31,14 +31,16 @@ impl<T: Pod> DeviceBuffer<T> {
     }
 
     /// The range is device memory, fit for `T`, until `owner` is dropped.
-    pub(crate) fn adopted(
+    pub(crate) fn adopted<O: Send + 'static>(
         pool: &Arc<DevicePool>,
         address: usize,
         len: usize,
-        owner: impl Send + 'static,
+        owner: O,
     ) -> Self {
+        // Keeping one that has nothing to release would only fill the pool's lists.
+        let owner = std::mem::needs_drop::<O>().then(|| Box::new(owner) as Box<dyn Send>);
         Self {
-            allocation: pool.adopt(address, len * size_of::<T>(), Box::new(owner)),
+            allocation: pool.adopt(address, len * size_of::<T>(), owner),
             len,
             element: PhantomData,
         }

@@ -77,9 +77,9 @@ impl DevicePool {
         self: &Arc<Self>,
         address: usize,
         bytes: usize,
-        owner: Box<dyn Send>,
+        owner: Option<Box<dyn Send>>,
     ) -> Allocation {
-        self.track(address, bytes, Some(Owner::Foreign(Parked::new(owner))))
+        self.track(address, bytes, owner.map(Parked::new).map(Owner::Foreign))
     }
 
     fn track(self: &Arc<Self>, address: usize, bytes: usize, owner: Option<Owner>) -> Allocation {

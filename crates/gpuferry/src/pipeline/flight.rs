@@ -19,7 +19,7 @@ use crate::order::{Fence, Lease, Urgency};
 use crate::route::{Route, RouteChoice};
 use crate::stream::Stream;
 use crate::transfer;
-use crate::transfer::staging::{Pace, Stager, Ticket};
+use crate::transfer::staging::{Stager, Ticket};
 
 /// Dropping it waits for everything that it started, through its tickets and its leases.
 pub(super) struct Flights<'a> {
@@ -188,7 +188,7 @@ impl<'a> Flights<'a> {
             let label = self.tracer.label(chunk, &copy, Route::Staged);
             // SAFETY: the host memory is ours while the flight holds the ticket. The berth is idle:
             // its last chunk has landed, or this chunk's work on it has ended.
-            tickets.push(unsafe { self.stager.post(copy, Pace::Pipelined, Urgency::Bulk, label) });
+            tickets.push(unsafe { self.stager.post(copy, manifest.pace(), Urgency::Bulk, label) });
         }
     }
 
@@ -209,7 +209,7 @@ impl<'a> Flights<'a> {
             copies.iter().try_for_each(|(part, copy)| {
                 let route = part.operand.route;
                 let _timer =
-                    self.tracer.label(chunk, copy, route).map(|label| label.time_stream(stream));
+                    self.tracer.label(chunk, copy, route).map(|label| label.time_following(stream));
                 // SAFETY: the host memory is ours until the chunk has landed or the lease has drained
                 // this queue, and the tracker orders the device's side.
                 unsafe { transfer::enqueue(queue, copy, route, Urgency::Bulk) }

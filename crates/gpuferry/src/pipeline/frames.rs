@@ -180,6 +180,7 @@ where
         Ok(Some(Manifest {
             rows: first_row..self.rows,
             halo: [0; 2],
+            neighbours: [chunk, usize::MAX],
             output_bytes,
             parts: parts.into(),
         }))

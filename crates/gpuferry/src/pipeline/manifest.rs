@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::order::Region;
 use crate::route::Route;
 use crate::transfer::RawCopy;
+use crate::transfer::staging::Pace;
 
 /// The chunks of a run. Each has a berth in device memory from its loading to its delivery.
 pub(super) trait Cargo {
@@ -25,6 +26,8 @@ pub(super) struct Manifest {
     pub(super) rows: Range<usize>,
     /// The further rows that inputs have, before and after.
     pub(super) halo: [usize; 2],
+    /// The chunks before it and after it; `usize::MAX` where that is unknown.
+    pub(super) neighbours: [usize; 2],
     /// The front of the berth, which holds the outputs.
     pub(super) output_bytes: usize,
     /// In the order of the operands.
@@ -32,6 +35,14 @@ pub(super) struct Manifest {
 }
 
 impl Manifest {
+    /// Its staged uploads' place among those of the run, if all chunks are like this one.
+    pub(super) fn pace(&self) -> Pace {
+        let staged = self.copies(Direction::Upload).filter(|(part, _)| part.is_staged());
+        let bytes: usize = staged.map(|(_, copy)| copy.bytes()).sum();
+        let [before, after] = self.neighbours.map(|chunks| chunks.saturating_mul(bytes));
+        Pace::Pipelined { before, after }
+    }
+
     /// The parts that have bytes to move in a direction, each with its copy.
     pub(super) fn copies(&self, direction: Direction) -> impl Iterator<Item = (&Part, RawCopy)> {
         self.parts.iter().filter_map(move |part| {

@@ -160,7 +160,8 @@ impl Plan {
             Part::new(operand, (start - before) * row_len..(end + after) * row_len, berth, offset)
         };
         let parts = operands.iter().zip(&self.offsets).map(part).collect();
-        Manifest { rows: start..end, halo, output_bytes: self.output_bytes, parts }
+        let neighbours = [chunk, self.chunks() - chunk - 1];
+        Manifest { rows: start..end, halo, neighbours, output_bytes: self.output_bytes, parts }
     }
 
     pub(super) fn device_bytes(&self) -> usize {

@@ -46,7 +46,9 @@ impl Tracer {
         bytes: usize,
         stream: StreamHandle,
     ) -> Option<StreamTimer> {
-        self.compute.fill_label(bytes).map(|label| self.in_chunk(chunk, label).time_stream(stream))
+        self.compute
+            .fill_label(bytes)
+            .map(|label| self.in_chunk(chunk, label).time_following(stream))
     }
 
     pub(super) fn time_closure<R>(

@@ -1,6 +1,7 @@
 //! Traces that are saved and shown together.
 
-use std::fmt;
+use std::path::Path;
+use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
@@ -48,6 +49,15 @@ impl Curve {
         points.retain(|&(bytes, rate)| bytes > 0 && (0.0..f64::MAX).contains(&rate));
         points.sort_by_key(|&(bytes, _)| bytes);
         Self { chart: chart.into(), name: name.into(), points }
+    }
+}
+
+impl Report {
+    /// Writes [the page](Self::to_html) if the name ends in `.html`, and otherwise [JSON](Self::to_json).
+    pub fn save(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        let is_page =
+            path.as_ref().extension().is_some_and(|ending| ending.eq_ignore_ascii_case("html"));
+        std::fs::write(path, if is_page { self.to_html() } else { self.to_json() })
     }
 }
 

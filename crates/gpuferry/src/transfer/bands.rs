@@ -112,10 +112,12 @@ impl<'a> Bands<'a> {
     unsafe fn post(&self, band: usize) -> Ticket<'a> {
         let (Transfer { means, pace, urgency, .. }, (range, berth)) =
             (self.transfer, self.place(band));
-        // Nothing follows an upload's last band to push it out of the workers' caches.
-        let ends_upload = self.copy.direction == Direction::Upload && band + 1 == self.count();
-        let is_followed = *pace == Pace::Alone && self.count() > 1 && !ends_upload;
-        let pace = if is_followed { Pace::Pipelined } else { *pace };
+        let pace = match *pace {
+            Pace::Alone if self.count() > 1 => {
+                Pace::Pipelined { before: range.start, after: self.copy.bytes() - range.end }
+            }
+            other => other,
+        };
         // SAFETY: the caller's promise.
         unsafe {
             means.stager.post(

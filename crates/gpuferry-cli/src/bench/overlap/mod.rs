@@ -42,8 +42,7 @@ pub fn run(report: &mut Report, device: &Device, quick: bool) -> Result<()> {
     let mut sheet = Sheet::new(report, device, "overlap", quick);
     let bytes = match (sheet.on_gpu(), quick) {
         (true, false) => GIB,
-        (true, true) => 128 * MIB,
-        (false, false) => 64 * MIB,
+        (true, true) | (false, false) => 64 * MIB,
         (false, true) => 8 * MIB,
     };
     let (bar, mut job) = (progress::steps(3).with_message("overlap"), Job::new(device, bytes)?);

@@ -71,7 +71,7 @@ pub fn run(
     let mut sheet = Sheet::new(report, device, "verdicts", quick);
     let bytes = match (sheet.on_gpu(), quick) {
         (true, false) => 256 * MIB,
-        (true, true) | (false, false) => 64 * MIB,
+        (true, true) | (false, false) => 32 * MIB,
         (false, true) => 4 * MIB,
     };
     let (bar, mut job) = (progress::steps(CASES.len()), Job::new(device, bytes)?);

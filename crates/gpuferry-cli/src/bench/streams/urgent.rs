@@ -46,7 +46,7 @@ pub(super) fn run(sheet: &mut Sheet<'_>) -> Result<()> {
     let device = sheet.device;
     let bytes = match (sheet.on_gpu(), sheet.quick) {
         (true, false) => GIB,
-        (true, true) => 256 * MIB,
+        (true, true) => 64 * MIB,
         (false, _) => 32 * MIB,
     };
     let mut bulk = Cargo::new(device, bytes)

@@ -95,13 +95,14 @@ impl Label {
     /// Files it with times by the host's clock.
     pub(crate) fn file(self, time: Range<Instant>) {
         let (span, queued, overhead) = (self.span, time.start, Duration::ZERO);
-        self.recorder.file(Entry { span, queued, time, is_slice: false, overhead });
+        self.recorder.file(Entry { span, queued, time, follows: false, overhead });
     }
 
     /// Times this thread, until the result is dropped.
     pub(crate) fn time_thread(mut self: Box<Self>) -> ThreadTimer {
         let thread = std::thread::current();
-        let name = thread.name().map_or_else(|| format!("{:?}", thread.id()).into(), Arc::from);
+        let number = || format!("{:?}", thread.id()).replace(|c: char| !c.is_ascii_digit(), "");
+        let name = thread.name().map_or_else(|| number().into(), Arc::from);
         self.span.thread = Some(name);
         ThreadTimer(Some((self, Instant::now())))
     }
@@ -111,17 +112,18 @@ impl Label {
         self.begin(stream, false)
     }
 
-    /// The same with one event, for staging's streams, whose copies wait for nothing but each other.
-    pub(crate) fn time_slice(self, stream: StreamHandle) -> StreamTimer {
+    /// The same with one event rather than two, for the work of staging and of pipelines, which waits
+    /// for nothing but their other work.
+    pub(crate) fn time_following(self, stream: StreamHandle) -> StreamTimer {
         self.begin(stream, true)
     }
 
-    fn begin(self, stream: StreamHandle, is_slice: bool) -> StreamTimer {
+    fn begin(self, stream: StreamHandle, follows: bool) -> StreamTimer {
         let (Self { recorder, span }, queued) = (self, Instant::now());
         let anchor = recorder.anchor();
-        let start = if is_slice { None } else { recorder.stamps.record(stream).ok() };
+        let start = if follows { None } else { recorder.stamps.record(stream).ok() };
         let entry =
-            Entry { span, queued, time: queued..queued, is_slice, overhead: queued.elapsed() };
+            Entry { span, queued, time: queued..queued, follows, overhead: queued.elapsed() };
         StreamTimer(Some(Box::new(Begun { recorder, stream, entry, anchor, start })))
     }
 
@@ -139,7 +141,7 @@ impl Label {
             }
         }
         let chunk = Chunk { run: self.span.run, index: self.span.chunk, has_kernel: false };
-        let mut on_stream = self.part(SpanKind::Kernel, 0).time_stream(stream);
+        let mut on_stream = self.part(SpanKind::Kernel, 0).time_following(stream);
         let (_restore, _on_thread) = (Restore(CHUNK.replace(Some(chunk))), self.time_thread());
         let value = body();
         on_stream.0.take_if(|_| CHUNK.get().is_some_and(|chunk| chunk.has_kernel));
@@ -183,7 +185,7 @@ impl Drop for StreamTimer {
         let Some(begun) = self.0.take() else { return };
         let (Begun { recorder, stream, entry, anchor, start }, since) = (*begun, Instant::now());
         let (queued, end) = (entry.queued, recorder.stamps.record(stream).ok());
-        let timed = anchor.zip(end).filter(|_| entry.is_slice || start.is_some());
+        let timed = anchor.zip(end).filter(|_| entry.follows || start.is_some());
         let pending =
             timed.map(|(anchor, end)| Pending { entry, anchor, start, end: Arc::new(end) });
         recorder.hold(pending.ok_or(queued), since);

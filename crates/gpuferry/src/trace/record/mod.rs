@@ -20,9 +20,6 @@ use super::{Machine, Trace};
 use crate::backend::callback;
 use crate::error::Result;
 
-/// About 50 MB of spans.
-const MOST_SPANS: usize = 250_000;
-
 /// A trace in the making, from [`Device::start_trace`](crate::Device::start_trace). Dropping it
 /// discards the spans.
 #[must_use = "`finish` gives the trace"]
@@ -34,11 +31,19 @@ pub struct Recording {
 }
 
 impl Recording {
+    /// How many spans a recording keeps by default. They take about 70 MB.
+    pub const MOST_SPANS: usize = 250_000;
+
     pub(crate) fn start(recorder: &Arc<Recorder>, name: String, machine: Machine) -> Result<Self> {
-        Ok(Self { tape: recorder.add_tape(MOST_SPANS)?, recorder: recorder.clone(), name, machine })
+        Ok(Self {
+            tape: recorder.add_tape(Self::MOST_SPANS)?,
+            recorder: recorder.clone(),
+            name,
+            machine,
+        })
     }
 
-    /// Keeps only the latest `count` spans; by default 250,000, which take about 50 MB.
+    /// Keeps only the latest `count` spans.
     pub fn most_spans(self, count: usize) -> Self {
         self.recorder.limit_tape(self.tape, count);
         self

@@ -15,8 +15,8 @@ pub(super) struct Entry {
     pub(super) span: Span,
     pub(super) queued: Instant,
     pub(super) time: Range<Instant>,
-    /// It had no event at its start, which is at the end of the slice before it if that is later.
-    pub(super) is_slice: bool,
+    /// It has no event at its start, as all that it can wait for has spans.
+    pub(super) follows: bool,
     pub(super) overhead: Duration,
 }
 
@@ -55,7 +55,7 @@ impl Tape {
 
     pub(super) fn into_trace(self, name: String, machine: Machine) -> Trace {
         let mut entries = Vec::from(self.entries);
-        line_up_slices(&mut entries);
+        infer_starts(&mut entries);
         entries.extend(stream_waits(&entries));
         entries.sort_by_key(|entry| entry.time.start);
         // Spans arrive out of order, so the oldest ones that are left have gaps between them.
@@ -76,12 +76,32 @@ impl Tape {
     }
 }
 
-/// Staging's copies in one direction follow each other. It leaves the entries in the order of their ends.
-fn line_up_slices(entries: &mut [Entry]) {
+/// One that `follows` starts when it is queued, when the one before it in its line has ended, and
+/// when its chunk is through the stages before.
+fn infer_starts(entries: &mut [Entry]) {
     entries.sort_by_key(|entry| entry.time.end);
-    let mut ends = HashMap::new();
-    for Entry { span, time, .. } in entries.iter_mut().filter(|entry| entry.is_slice) {
-        time.start = ends.insert(span.kind, time.end).map_or(time.start, |end| end.max(time.start));
+    let (mut lines, mut chunks) =
+        (HashMap::new(), HashMap::<(u64, usize), [Option<Instant>; 3]>::new());
+    for Entry { span, time, follows, .. } in entries {
+        let (stage, run) = match span.kind {
+            SpanKind::Upload => (0, None),
+            SpanKind::Download => (2, None),
+            kind if kind.computes() => (1, span.run),
+            _ => continue,
+        };
+        let chunk = span.run.zip(span.chunk);
+        if *follows {
+            let end_of = |chunk: Option<_>, stage: usize| chunks.get(&chunk?)?[stage];
+            // What a closure queues has its own starts, so it is in no line.
+            let earlier = chunk.and_then(|(run, index)| Some((run, index.checked_sub(1)?)));
+            let after_closure = end_of(earlier.filter(|_| stage == 1), 1);
+            let fed = (0..stage).map(|before| end_of(chunk, before)).max().flatten();
+            let ready = lines.insert((stage, run), time.end).max(fed).max(after_closure);
+            time.start = ready.map_or(time.start, |ready| ready.max(time.start));
+        }
+        if let Some(chunk) = chunk {
+            chunks.entry(chunk).or_default()[stage] = Some(time.end);
+        }
     }
 }
 
@@ -94,7 +114,7 @@ fn stream_waits(entries: &[Entry]) -> Vec<Entry> {
     for entry @ Entry { span, queued, time, .. } in work {
         let end = ends.entry(&span.stream).or_insert(*queued);
         let ready = (*queued).max(std::mem::replace(end, time.end.max(*end)));
-        if !entry.is_slice && time.start > ready + LEAST_STREAM_WAIT {
+        if time.start > ready + LEAST_STREAM_WAIT {
             let Span { stream, stream_kind, chunk, run, .. } = span.clone();
             let (kind, name) = (SpanKind::StreamWait, format!("wait before {}", span.name).into());
             let span = Span { kind, name, stream, stream_kind, chunk, run, ..Span::default() };

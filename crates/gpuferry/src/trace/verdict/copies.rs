@@ -1,7 +1,7 @@
 //! Faults in how single copies travel.
 
 use super::model::{Work, memory, row_share, way};
-use super::{CALL_GAP, Case, Cause, Diagnosis, is_brief_call};
+use super::{CALL_GAP, Case, Cause, Diagnosis, MOST_OVERHEAD, is_brief_call};
 use crate::route::Route;
 use crate::trace::link::{DOWN, UP};
 use crate::trace::words::{count, percent, rate, size};
@@ -75,7 +75,7 @@ pub(super) fn small_copies(case: &Case<'_>) -> Option<Diagnosis> {
     let (times, mended) =
         (work.times().bridged(CALL_GAP), gathered[UP] + gathered[DOWN] + copies * PIECE_COST);
     let saving = case.saving(concerned, &times, mended);
-    let overhead = case.overhead_of(&work).min(saving / 2.0);
+    let overhead = case.overhead_of(&work).min(MOST_OVERHEAD * saving);
     Some(Diagnosis {
         cause: Cause::SmallCopies,
         finding: format!(

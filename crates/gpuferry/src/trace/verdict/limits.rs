@@ -6,7 +6,7 @@ use crate::trace::link::{DOWN, UP};
 use crate::trace::words::{percent, rate, size, time};
 
 pub(super) fn limit(case: &Case<'_>) -> Diagnosis {
-    let (kernels, link) = (case.kernel_time(), case.link_floor());
+    let (kernels, link) = (case.kernels, case.link_floor());
     let [up, down] = case.link_times();
     let (cause, finding, remedy) = if case.work.0.is_empty() {
         (

@@ -24,6 +24,9 @@ const LEAST_GAIN: f64 = 1.1;
 /// A gap of up to this many seconds between two pieces of work is the calls' own cost.
 const CALL_GAP: f64 = 50e-6;
 
+/// The most of a loss that is put down to the recording rather than to the program.
+const MOST_OVERHEAD: f64 = 0.75;
+
 /// What limits the work. It displays as its name in JSON, such as `kernel-bound`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -116,6 +119,8 @@ struct Case<'a> {
     /// What the device and the workers did.
     work: Work<'a>,
     elapsed: f64,
+    /// As `Work::net_kernel_time`.
+    kernels: f64,
     /// What recording cost for each span on the device.
     overhead: f64,
 }
@@ -175,6 +180,7 @@ impl<'a> Case<'a> {
         let on_device = work.only(|span| !span.kind.is_host_copy()).0.len();
         let overhead = trace.overhead.as_secs_f64() / on_device.max(1) as f64;
         Self {
+            kernels: work.net_kernel_time(),
             machine: &trace.machine,
             all,
             work,
@@ -215,7 +221,7 @@ impl<'a> Case<'a> {
     }
 
     fn floor(&self) -> f64 {
-        self.link_floor().max(self.kernel_time())
+        self.link_floor().max(self.kernels)
     }
 
     /// What the trace would lose if the `concerned` work, which runs at `times`, took only `mended`.

@@ -6,6 +6,8 @@ use crate::trace::{Machine, MemoryKind, Span, SpanKind};
 
 /// What a pipeline spends on each chunk, beside its bytes.
 const CHUNK_COST: f64 = 15e-6;
+/// What the span of a kernel or a fill holds beside its work.
+const LAUNCH_COST: f64 = 7e-6;
 /// Rows of these widths move at half the rate of flat memory, and none at less than this share.
 /// They are fitted to the H100's table of shapes.
 const HALVING_PINNED_ROW: f64 = 40.0;
@@ -35,6 +37,12 @@ impl<'a> Work<'a> {
 
     pub(super) fn time(&self, keep: impl Fn(&Span) -> bool) -> f64 {
         self.only(keep).times().length()
+    }
+
+    /// The time of the kernels, without what their number adds.
+    pub(super) fn net_kernel_time(&self) -> f64 {
+        let launches = self.only(|span| span.kind.computes());
+        (launches.times().length() - launches.0.len() as f64 * LAUNCH_COST).max(0.0)
     }
 
     /// The time in each direction, host copies included.

@@ -4,15 +4,13 @@ use std::collections::BTreeMap;
 
 use super::copies::on_driver_route;
 use super::model::{Overlapped, Work, memory};
-use super::{CALL_GAP, Case, Cause, Diagnosis};
+use super::{CALL_GAP, Case, Cause, Diagnosis, MOST_OVERHEAD};
 use crate::backend::StreamKind;
 use crate::route::Route;
 use crate::trace::link::{DOWN, UP};
 use crate::trace::words::{count, percent, size, time};
 use crate::trace::{MemoryKind, Span, SpanKind};
 
-/// What a kernel's span holds beside its work, in seconds.
-const LAUNCH_COST: f64 = 5e-6;
 /// The most that a chunk's own calls can be blamed for.
 const MOST_CHUNK_COST: f64 = 60e-6;
 /// One each for upload, kernel and download.
@@ -113,8 +111,7 @@ fn run(case: &Case<'_>, all: &Work<'_>) -> Option<Diagnosis> {
     let taken = all.only(|span| span.kind.is_work() || span.kind == SpanKind::Closure).times();
     let taken = taken.bridged(4.0 * CALL_GAP).length();
 
-    let launches = work.only(|span| span.kind.computes());
-    let kernels = (launches.times().length() - launches.0.len() as f64 * LAUNCH_COST).max(0.0);
+    let kernels = work.net_kernel_time();
     let transfers = work.each_way(|span| case.machine.steady_time(span, memory(span)));
     let best =
         Overlapped::new(transfers, case.machine.together(transfers, work.main_memory()), kernels);
@@ -138,9 +135,9 @@ fn run(case: &Case<'_>, all: &Work<'_>) -> Option<Diagnosis> {
     };
     if chunks as f64 > 4.0 * best.best_chunks().max(8.0) {
         let finding = format!(
-            "A pipeline had {chunks} chunks of {chunk}, which spent most of their time on calls."
+            "A pipeline had {chunks} chunks that each moved {chunk}, and spent most of its time on their calls."
         );
-        let overhead = case.overhead_of(&work).min(excess / 2.0);
+        let overhead = case.overhead_of(&work).min(MOST_OVERHEAD * excess);
         let saving = (excess - overhead).min(chunks as f64 * MOST_CHUNK_COST + closures);
         Some(Diagnosis { cause: Cause::TooManyChunks, finding, advice: resize, overhead, saving })
     } else if let Some(depth) = depth {
@@ -154,7 +151,7 @@ fn run(case: &Case<'_>, all: &Work<'_>) -> Option<Diagnosis> {
         Some(fault(Cause::TooFewChunks, finding, advice, best.hidden))
     } else if (chunks as f64) < best.best_chunks() / 2.0 {
         let finding = format!(
-            "A pipeline had {} of {chunk}, and nothing overlaps the first upload or the last download.",
+            "A pipeline had {}, and nothing overlaps the first upload or the last download.",
             count(chunks, "chunk")
         );
         Some(fault(Cause::TooFewChunks, finding, resize, 1.25 * best.hidden / chunks as f64))

@@ -217,7 +217,7 @@ impl Lane {
 }
 
 fn tuner_of(job: &Job) -> usize {
-    usize::from(job.slicing.pace == Pace::Pipelined)
+    usize::from(matches!(job.slicing.pace, Pace::Pipelined { .. }))
 }
 
 impl Progress {
@@ -252,7 +252,7 @@ impl Passage {
             } else {
                 queue
                     .submit(&[], |_, stream| {
-                        let _timer = self.slice_label().map(|label| label.time_slice(stream));
+                        let _timer = self.slice_label().map(|label| label.time_following(stream));
                         enqueue(
                             queue,
                             &copy.device_leg(range, slot),

@@ -37,8 +37,8 @@ pub(crate) enum Pace {
     Alone,
     /// A download into pages that fault when touched.
     FreshPages,
-    /// One of many that follow each other closely.
-    Pipelined,
+    /// One of many that follow each other closely, with so many bytes in them before and after it.
+    Pipelined { before: usize, after: usize },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -73,7 +73,7 @@ impl Slicing {
         let by_huge_pages = pace == Pace::FreshPages && bytes >= 4 * HUGE_PAGE;
         let piece_bytes = if by_huge_pages { HUGE_PAGE } else { PIECE / effort };
         let slice_bytes = match pace {
-            Pace::Pipelined => slot_bytes,
+            Pace::Pipelined { .. } => slot_bytes,
             _ => (bytes / FEWEST_SLICES)
                 .next_power_of_two()
                 .max(if urgency == Urgency::Urgent {
@@ -90,9 +90,13 @@ impl Slicing {
         let slice_bytes = slice_bytes / granule * granule;
         let work = bytes.saturating_mul(effort);
         let crew = match pace {
-            Pace::Pipelined => workers,
+            Pace::Pipelined { .. } => workers,
             _ if work < LEAST_SHARED => 1,
             _ => (work / piece_bytes.max(LEAST_PER_THREAD)).min(workers),
+        };
+        let (before, rest) = match pace {
+            Pace::Pipelined { before, after } => (before, after.saturating_add(bytes)),
+            _ => (0, bytes),
         };
         let (stores, streamed_from) = match (copy.direction, pace) {
             // Clearing a page has just brought it into the cache.
@@ -103,11 +107,11 @@ impl Slicing {
             (Direction::Upload, _) if bytes < LEAST_STREAMED_UPLOAD => (Some(Stores::Plain), bytes),
             // Packing has rates of its own, which would mislead the tuner.
             (Direction::Upload, _) if host_address.is_none() => (None, 0),
-            (Direction::Upload, Pace::Pipelined) if crew >= FEWEST_FOR_CACHED => (None, bytes),
             (Direction::Upload, _)
-                if crew >= FEWEST_FOR_CACHED && bytes > LONGEST_STREAMED_UPLOAD =>
+                if crew >= FEWEST_FOR_CACHED
+                    && before.saturating_add(rest) > LONGEST_STREAMED_UPLOAD =>
             {
-                (None, bytes - STREAMED_TAIL)
+                (None, rest.saturating_sub(STREAMED_TAIL))
             }
             _ => (None, 0),
         };
