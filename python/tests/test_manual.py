@@ -12,13 +12,14 @@ import gpuferry
 from rig import run_alone
 
 ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", "docs/python.md", "docs/tracing.md"]
 
 
 def examples(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("code", examples("README.md") + examples("docs/python.md"), ids=len)
+@pytest.mark.parametrize("code", [code for page in PAGES for code in examples(page)], ids=len)
 def test_an_example_runs(code):
     if re.search(r"import .*(torch|cupy)", code) and gpuferry.get_device().ordinal is None:
         pytest.skip("needs a GPU")

@@ -9,7 +9,7 @@ use crate::stream::Stream;
 use crate::view::{HostArray, host_bytes, host_bytes_mut, host_elements};
 
 /// A chunk's work has ended when the chunk this many later begins.
-pub(crate) const DEPTH: usize = 4;
+pub(crate) const DEPTH: usize = 8;
 
 /// Whether few enough of the array's axes are left after merging.
 #[pyfunction]

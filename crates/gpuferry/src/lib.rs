@@ -70,3 +70,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/layouts.md")]
 struct LayoutsPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/tracing.md")]
+struct TracingPage;

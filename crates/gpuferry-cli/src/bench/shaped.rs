@@ -166,7 +166,7 @@ fn time<'a>(
     };
     let contenders: Vec<_> = COLUMNS.into_iter().filter(takes_part).collect();
     let rounds = match (quick || !on_gpu, shape.bytes() / MIB) {
-        (true, 0) => 11,
+        (true, 0) => 5,
         (true, _) => 3,
         (false, 0) => 101,
         (false, 1) => 31,

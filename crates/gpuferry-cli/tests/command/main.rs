@@ -4,3 +4,4 @@ mod bench;
 mod refusals;
 mod run;
 mod shell;
+mod views;

@@ -13,6 +13,8 @@ use crate::route::Route;
 pub(super) const ALIGNMENT: usize = 256;
 /// One chunk each for upload, compute and download, and one queued.
 pub(super) const DEPTH: usize = 4;
+/// Staged copies are posted only when they can run, so it takes more chunks to keep both ways busy.
+const STAGED_DEPTH: usize = 8;
 
 /// What the link could move in the time that one operand's calls take for each chunk.
 const FIXED_COST_BYTES: usize = 256 << 10;
@@ -70,7 +72,7 @@ impl Plan {
             return Err(Error::invalid("pipeline", problem));
         }
         let mut plan = Self {
-            depth: wishes.depth.unwrap_or(DEPTH),
+            depth: wishes.depth.unwrap_or(if any_staged(operands) { STAGED_DEPTH } else { DEPTH }),
             berth_bytes: 0,
             all_rows,
             rows,
@@ -106,8 +108,8 @@ impl Plan {
         let berth = (budget / self.depth).max(halo_bytes.saturating_mul(2)).min(budget);
         let affordable =
             berth.saturating_sub(halo_bytes).saturating_sub(operands.len() * ALIGNMENT) / row_bytes;
-        let staged = operands.iter().any(|operand| operand.route == Route::Staged);
-        let fixed_cost = if staged { STAGED_FIXED_COST_BYTES } else { FIXED_COST_BYTES };
+        let fixed_cost =
+            if any_staged(operands) { STAGED_FIXED_COST_BYTES } else { FIXED_COST_BYTES };
         let best = best_chunk_rows(self.rows.len(), row_bytes, fixed_cost * operands.len())
             .max(self.halo.saturating_mul(ROWS_PER_HALO_ROW));
         let step = if best.min(affordable) >= 64 * ROUND_ROWS { ROUND_ROWS } else { 1 };
@@ -167,6 +169,10 @@ impl Plan {
     pub(super) fn device_bytes(&self) -> usize {
         self.depth * self.berth_bytes
     }
+}
+
+fn any_staged(operands: &[Operand]) -> bool {
+    operands.iter().any(|operand| operand.route == Route::Staged)
 }
 
 pub(super) fn check_not_zero(what: &'static str, wish: Option<usize>) -> Result<()> {

@@ -27,7 +27,8 @@ pub(super) fn size(bytes: f64) -> String {
 }
 
 pub(super) fn rate(bytes_per_second: f64) -> String {
-    format!("{} GB/s", digits(bytes_per_second / 1e9))
+    let (unit, name) = if bytes_per_second < 0.9995e9 { (1e6, "MB/s") } else { (1e9, "GB/s") };
+    format!("{} {name}", digits(bytes_per_second / unit))
 }
 
 pub(super) fn percent(share: f64) -> String {

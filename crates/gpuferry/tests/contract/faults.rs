@@ -20,6 +20,7 @@ fn a_fault_in_a_pipeline_reaches_every_waiter(rig: &Rig) -> Result<()> {
         return Ok(());
     }
 
+    let recording = rig.device.start_trace("fault")?;
     let (mut values, buffer) = (vec![1u32; 16 * MIB], rig.device.zeros::<u8>(8 * MIB)?);
     let (waiter, (tell, told)) = (rig.device.stream()?, channel());
     let (mut tell, mut result, mut pending) =
@@ -53,6 +54,7 @@ fn a_fault_in_a_pipeline_reaches_every_waiter(rig: &Rig) -> Result<()> {
     assert_error!(rig.stream.synchronize(), DeviceLost);
     assert_error!(rig.stream.upload(&values), DeviceLost);
     assert_error!(rig.stream.scope(|_| Ok(())), DeviceLost);
+    assert!(recording.finish()?.dropped > 0);
     Ok(())
 }
 

@@ -25,6 +25,7 @@ mod rig;
 mod shaped_order;
 mod shaped_pipelines;
 mod streams;
+mod tracing;
 
 use gpuferry::{Device, DeviceSelector};
 use libtest_mimic::{Arguments, Trial};
@@ -57,6 +58,7 @@ fn main() {
         ("shaped_order", shaped_order::CASES),
         ("shaped_pipelines", shaped_pipelines::CASES),
         ("streams", streams::CASES),
+        ("tracing", tracing::CASES),
     ];
     let others = [
         #[cfg(feature = "ndarray")]

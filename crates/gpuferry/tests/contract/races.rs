@@ -10,6 +10,7 @@ use crate::rig::{self, MIB, Rig, assert_error, is_alone};
 crate::cases![
     a_report_names_both_sides_and_the_missing_wait,
     neither_timing_nor_housekeeping_hides_a_race,
+    a_recording_hides_no_race,
     every_kind_of_wait_removes_the_race,
     reads_and_disjoint_ranges_do_not_race,
     a_staged_copy_is_reported_as_the_users_call,
@@ -35,6 +36,20 @@ fn race_in(rig: &Rig, program: impl FnOnce() -> Result<()>) -> Option<Race> {
 fn raw_write(rig: &Rig, stream: &gpuferry::Stream, x: u64, len: usize) -> Result<()> {
     // SAFETY: the range is within a buffer, and these devices check for races.
     unsafe { rig.launch_raw_affine(stream, x, len) }
+}
+
+fn a_recording_hides_no_race(rig: &Rig) -> Result<()> {
+    let rig = &rig.reopen(Device::builder().check_races(true))?;
+    let (_recording, other) = (rig.device.start_trace("race")?, rig.device.stream()?);
+    let (mut buffer, mut busywork) = (rig.device.zeros::<u32>(100)?, rig.device.zeros::<u32>(1)?);
+    let race = race_in(rig, || {
+        rig.stream.fill(&mut buffer, 1)?;
+        // So many spans make the recorder read the first one's events.
+        (0..5000).try_for_each(|_| other.fill(&mut busywork, 1))?;
+        raw_write(rig, &other, buffer.device_ptr(), 100)
+    });
+    assert!(race.is_some());
+    Ok(())
 }
 
 fn a_report_names_both_sides_and_the_missing_wait(rig: &Rig) -> Result<()> {

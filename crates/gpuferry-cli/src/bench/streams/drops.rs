@@ -12,13 +12,11 @@ use crate::bench::sheet::Sheet;
 use crate::measure::{Sample, contest, milliseconds, timed};
 use crate::report::Bound;
 
-const KERNEL_TIME: Duration = Duration::from_millis(200);
-
 type Maker<'a> = &'a dyn Fn() -> Result<Box<dyn Any>>;
 
 pub(super) fn run(sheet: &mut Sheet<'_>) -> Result<()> {
     let device = sheet.device;
-    let bytes = if sheet.on_gpu() { 256 * MIB } else { 16 * MIB };
+    let bytes = if sheet.on_gpu() && !sheet.quick { 256 * MIB } else { 16 * MIB };
     // On a GPU, more than the pool keeps idle.
     let large = (if sheet.on_gpu() { 16 } else { 4 } * bytes).min(device.free_memory()? / 2);
     let ordinal = device.info().ordinal.unwrap_or_default();
@@ -33,7 +31,8 @@ pub(super) fn run(sheet: &mut Sheet<'_>) -> Result<()> {
         ("cuMemFreeHost", &|| Ok(Box::new(BarePinned::new(bytes)?))),
     ];
     let (ours, all) = (4, if sheet.on_gpu() { makers.len() } else { 4 });
-    let (busy, mut kernel) = (device.stream()?, Spin::new(device, 1, KERNEL_TIME)?);
+    let kernel_time = Duration::from_millis(if sheet.quick { 40 } else { 200 });
+    let (busy, mut kernel) = (device.stream()?, Spin::new(device, 1, kernel_time)?);
 
     let timings = contest(&makers[..all], sheet.rounds(1, 5), |(_, make)| {
         let buffer = make()?;
@@ -53,6 +52,10 @@ pub(super) fn run(sheet: &mut Sheet<'_>) -> Result<()> {
         );
     }
     let names = makers.iter().map(|(name, _)| name.to_string());
-    sheet.tabulate("drop beside a 200 ms kernel", "drop", names.zip(timings));
+    sheet.tabulate(
+        &format!("drop beside a {} ms kernel", kernel_time.as_millis()),
+        "drop",
+        names.zip(timings),
+    );
     Ok(device.trim()?)
 }

@@ -31,7 +31,7 @@ pub struct Recording {
 }
 
 impl Recording {
-    /// How many spans a recording keeps by default. They take about 70 MB.
+    /// How many spans a recording keeps by default. They take under 100 MB.
     pub const MOST_SPANS: usize = 250_000;
 
     pub(crate) fn start(recorder: &Arc<Recorder>, name: String, machine: Machine) -> Result<Self> {

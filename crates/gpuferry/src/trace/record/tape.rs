@@ -1,6 +1,6 @@
 //! The latest spans of one recording, and their making into a trace.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -24,16 +24,15 @@ pub(super) struct Entry {
 pub(super) struct Tape {
     began: Instant,
     most_spans: usize,
-    entries: VecDeque<Entry>,
+    /// By start and by arrival, since the device's spans arrive long after the host's.
+    entries: BTreeMap<(Instant, u64), Box<Entry>>,
+    arrived: u64,
     pub(super) dropped: usize,
-    /// The latest start of an entry that had to go. From then on the tape is whole.
-    whole_after: Option<Instant>,
 }
 
 impl Tape {
     pub(super) fn new(most_spans: usize) -> Self {
-        let began = Instant::now();
-        Self { began, most_spans, entries: VecDeque::new(), dropped: 0, whole_after: None }
+        Self { began: Instant::now(), most_spans, entries: BTreeMap::new(), arrived: 0, dropped: 0 }
     }
 
     pub(super) fn covers(&self, queued: Instant) -> bool {
@@ -41,26 +40,25 @@ impl Tape {
     }
 
     pub(super) fn push(&mut self, entry: Entry) {
-        self.entries.push_back(entry);
+        self.arrived += 1;
+        self.entries.insert((entry.time.start, self.arrived), Box::new(entry));
         self.limit(self.most_spans);
     }
 
     pub(super) fn limit(&mut self, most_spans: usize) {
         self.most_spans = most_spans;
-        for oldest in self.entries.drain(..self.entries.len().saturating_sub(most_spans)) {
-            self.whole_after = self.whole_after.max(Some(oldest.time.start));
+        while self.entries.len() > most_spans {
+            self.entries.pop_first();
             self.dropped += 1;
         }
     }
 
     pub(super) fn into_trace(self, name: String, machine: Machine) -> Trace {
-        let mut entries = Vec::from(self.entries);
+        let mut entries = Vec::from_iter(self.entries.into_values().map(|entry| *entry));
         infer_starts(&mut entries);
         entries.extend(stream_waits(&entries));
         entries.sort_by_key(|entry| entry.time.start);
-        // Spans arrive out of order, so the oldest ones that are left have gaps between them.
-        let ragged = entries.partition_point(|entry| Some(entry.time.start) <= self.whole_after);
-        let cut = ragged.max(entries.len().saturating_sub(self.most_spans));
+        let cut = entries.len().saturating_sub(self.most_spans);
         entries.drain(..cut);
 
         let zero = entries.first().map_or(self.began, |first| first.time.start);

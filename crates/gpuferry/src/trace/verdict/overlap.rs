@@ -28,6 +28,8 @@ pub(super) fn serial(case: &Case<'_>) -> Option<Diagnosis> {
     let others = [UP, DOWN].map(|way| transfers[way] - by_driver[way]);
     let together =
         case.machine.together(others, work.main_memory()) + by_driver[UP] + by_driver[DOWN];
+    // Copies that overlap already have been slowed by each other.
+    let together = together.min(work.time(|span| !span.kind.computes()));
     let overlapped = Overlapped::new(transfers, together, kernels);
     let saving = case.saving(concerned, &work.times(), overlapped.best_time());
     if saving <= 0.0 {

@@ -5,10 +5,12 @@ use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::thread::Thread;
+use std::thread::{Thread, ThreadId};
 use std::time::Instant;
 
+use super::job::Job;
 use super::slicing::Slicing;
+use crate::backend::Direction;
 use crate::host;
 use crate::host::backoff::BusyMutex;
 use crate::host::copy::Stores;
@@ -20,6 +22,7 @@ pub(super) struct Batch {
     copy: RawCopy,
     slicing: Slicing,
     stores: Stores,
+    owner: ThreadId,
     /// Bytes before this offset have been claimed. It may run past the end.
     claimed: AtomicUsize,
     uncopied: AtomicUsize,
@@ -70,7 +73,7 @@ impl Batch {
 }
 
 pub(super) struct Board {
-    /// The urgent ones first, and otherwise the oldest.
+    /// The urgent ones first, then the oldest, but a thread's downloads before its uploads.
     batches: BusyMutex<VecDeque<Arc<Batch>>>,
     /// Changes when there is news, so that a worker can watch without the lock.
     news: AtomicU64,
@@ -102,25 +105,28 @@ impl Board {
 
     /// # Safety
     /// Both ranges are host memory, valid, disjoint and undisturbed until the batch has ended.
-    pub(super) unsafe fn post(
-        &self,
-        copy: RawCopy,
-        slicing: Slicing,
-        stores: Stores,
-        is_timed: bool,
-    ) -> Arc<Batch> {
+    pub(super) unsafe fn post(&self, job: &Job, copy: RawCopy, stores: Stores) -> Arc<Batch> {
+        let (slicing, is_download) = (job.slicing, copy.direction == Direction::Download);
         let batch = Arc::new(Batch {
             uncopied: AtomicUsize::new(copy.bytes()),
             copy,
             slicing,
             stores,
             claimed: AtomicUsize::new(0),
-            times: is_timed.then(Default::default),
+            owner: job.owner.id(),
+            times: job.label.is_some().then(Default::default),
         });
         let mut batches = self.batches.lock();
         let place = match slicing.urgency {
             Urgency::Urgent => {
                 batches.partition_point(|other| other.slicing.urgency == Urgency::Urgent)
+            }
+            // A pipeline's results are still in the cache, and their going frees a berth.
+            Urgency::Bulk if is_download => {
+                let is_own_upload = |other: &Arc<Batch>| {
+                    other.owner == batch.owner && other.copy.direction == Direction::Upload
+                };
+                batches.iter().position(is_own_upload).unwrap_or(batches.len())
             }
             Urgency::Bulk => batches.len(),
         };

@@ -230,7 +230,7 @@ impl Passage {
     /// Starts the stage after the one that has just ended.
     fn step(&mut self, queue: &Queue, board: &Board) {
         self.trace_host_copy();
-        let Job { copy, slicing, label, .. } = &*self.job;
+        let Job { copy, slicing, .. } = &*self.job;
         let (range, slot) = (self.range.clone(), self.slot.address());
         let by_host = match (&self.stage, copy.direction == Direction::Upload) {
             (Stage::Waiting, upload) => upload,
@@ -243,12 +243,7 @@ impl Passage {
         // and it is retired only after the batch or the fence has ended.
         self.stage = unsafe {
             if by_host {
-                Stage::Host(board.post(
-                    copy.host_leg(range, slot),
-                    *slicing,
-                    self.stores,
-                    label.is_some(),
-                ))
+                Stage::Host(board.post(&self.job, copy.host_leg(range, slot), self.stores))
             } else {
                 queue
                     .submit(&[], |_, stream| {
