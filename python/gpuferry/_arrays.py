@@ -88,7 +88,7 @@ def in_order(
         if array._exported:
             # Other libraries may be at work on it, on any stream.
             device._check_no_capture()
-            stream.wait(device._record())
+            stream.wait_event(device._record())
         return array, stream
     elif hasattr(array, "__dlpack__"):
         if writing and _is_instance(array, "jax", "Array"):
@@ -103,7 +103,7 @@ def in_order(
     if stream is None:
         return view, device._borrow(handle)
     if stream.handle != handle:
-        stream.wait(device._borrow(handle).record())
+        stream.wait_event(device._borrow(handle).record())
     return view, stream
 
 

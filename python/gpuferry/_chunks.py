@@ -98,7 +98,7 @@ class _Run:
         def step(rows: int, before: int, after: int, addresses: list[int]) -> None:
             if (current := self.library.stream()).handle != self.stream.handle:
                 # `fn` has left another stream current.
-                current.wait(self.stream.record())
+                current.wait_event(self.stream.record())
             given, places = before + rows + after, iter(addresses)
             sources = [_packed(each, given, next(places)) for each in self.inputs]
             returned = _all(self._call(self.library.copies(sources)))
@@ -132,7 +132,7 @@ class _Run:
         source = self._trimmed(array, given, before, target.shape[0])
         _arrays.check_fit(source, target, "a chunk of out, or of the result so far,")
         if isinstance(source, View) and self.library.keeps_order(array):
-            _native.start_copy(self.stream, source, target)
+            _native.queue_copy(self.stream, source, target)
         else:
             _native.copy(self.stream, source, target)
         return source

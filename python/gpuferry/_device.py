@@ -38,7 +38,7 @@ class MemoryStats:
         pinned_idle: Kept for reuse.
         staging_reserved: Set aside for copies of ordinary memory.
         staging_pinned: The part of that which is pinned now.
-        staging_refusals: How often such a copy was refused pinning, and went on more slowly.
+        staging_refusals: How often such a copy was refused pinning or a thread, and was slower.
     """
 
     device_in_use: int
@@ -53,10 +53,10 @@ class MemoryStats:
 class Device(_native.Device):
     """A GPU, or the CPU device, with its pools and its copying threads.
 
-    `which` is a GPU's number, "cuda:1", "cpu", a device of PyTorch, CuPy or JAX, or "auto"
-    for GPU 0 or else the CPU device. Equal choices give the same object, unless you cap the threads
-    with `workers` or the bytes of pinned memory with `pinned_budget`: that opens a device with
-    pools of its own. Every device stays open until the process ends.
+    `device` is a GPU's number, "cuda:1", "cpu", a device of PyTorch, CuPy or JAX, "auto" for GPU 0
+    or else the CPU device, or None for the default device. Equal choices give the same object,
+    unless you cap the threads with `workers` or the bytes of pinned memory with `pinned_budget`.
+    That opens a device with pools of its own, which aren't freed before `trim`, so keep it.
     """
 
     _settings: dict[str, int | None]
@@ -64,8 +64,9 @@ class Device(_native.Device):
     _legacy_stream: _native.Stream
 
     def __new__(
-        cls, which: Any = "auto", *, workers: int | None = None, pinned_budget: int | None = None
+        cls, device: Any = None, *, workers: int | None = None, pinned_budget: int | None = None
     ) -> Self:
+        which = get_device() if device is None else device
         is_shared = workers is None and pinned_budget is None
         if is_shared and isinstance(which, cls):
             return which
@@ -74,17 +75,17 @@ class Device(_native.Device):
             return _process.shared[ordinal]  # type: ignore[return-value]
         if ordinal is not None:
             _process.claim_driver()
-        device = super().__new__(
+        opened = super().__new__(
             cls,
             ordinal,
             None if workers is None else whole_number("workers", workers, 1),
             None if pinned_budget is None else whole_number("pinned_budget", pinned_budget, 0),
         )
-        device._settings = {"workers": workers, "pinned_budget": pinned_budget}
-        device._threads = threading.local()
-        device._legacy_stream = _native.Stream._borrow(device, _peers.LEGACY_STREAM)
-        _process.opened.append(device)
-        return _process.shared.setdefault(ordinal, device) if is_shared else device  # type: ignore[return-value]
+        opened._settings = {"workers": workers, "pinned_budget": pinned_budget}
+        opened._threads = threading.local()
+        opened._legacy_stream = _native.Stream._borrow(opened, _peers.LEGACY_STREAM)
+        _process.opened.append(opened)
+        return _process.shared.setdefault(ordinal, opened) if is_shared else opened  # type: ignore[return-value]
 
     def __str__(self) -> str:
         return "cpu" if self.ordinal is None else f"cuda:{self.ordinal}"
@@ -177,6 +178,7 @@ class _Process:
 _process = _Process()
 os.register_at_fork(after_in_child=_process.after_fork)
 _gpus = functools.cache(_native.gpu_count)
+_from_environment = functools.cache(_native.device_from_environment)
 
 
 def device_count() -> int:
@@ -187,10 +189,10 @@ def device_count() -> int:
     return count
 
 
-def set_device(which: Any) -> None:
+def set_device(device: Any) -> None:
     """Chooses the default device for the whole process. It takes what `Device` takes, or None to
     leave the choice to GPUFERRY_DEVICE again."""
-    _process.chosen = None if which is None else Device(which)
+    _process.chosen = None if device is None else Device(device)
 
 
 def get_device() -> Device:
@@ -211,7 +213,7 @@ def default_device(suggest: Callable[[], int | None]) -> Device:
     """The chosen device, or else the GPU that `suggest` names, or else the automatic choice."""
     if _process.chosen is not None:
         return _process.chosen
-    which = _from_environment()
+    which: int | str | None = _from_environment()
     if which is None and (which := suggest()) is None:
         which = "auto"
     return _process.shared.get(which) or _process.shared.setdefault(which, Device(which))
@@ -225,18 +227,9 @@ def device_at(ordinal: int | None) -> Device:
     return _process.shared.get(ordinal) or Device("cpu" if ordinal is None else ordinal)
 
 
-@functools.cache
-def _from_environment() -> int | str | None:
-    text = os.environ.get(_VARIABLE, "").strip().lower()
-    if text in ("", "auto"):
-        return None
-    ordinal = _ordinal(text, _VARIABLE)
-    return "cpu" if ordinal is None else ordinal
-
-
-def _ordinal(which: Any, name: str = "device") -> int | None:
+def _ordinal(which: Any) -> int | None:
     if type(which) is int:
-        return whole_number(name, which, 0)
+        return whole_number("device", which, 0)
     if isinstance(which, Device):
         return which.ordinal
     if hasattr(which, "local_hardware_id"):
@@ -253,7 +246,7 @@ def _ordinal(which: Any, name: str = "device") -> int | None:
     number = text.removeprefix("cuda:")
     if not (number.isascii() and number.isdigit() and len(number) < 10):
         raise ArgumentError(
-            f"{name} is {which!r}, which is no device; use auto, cpu, or a GPU's number such as 0"
+            f"device is {which!r}, which is no device; use auto, cpu, or a GPU's number such as 0"
         )
     return int(number)
 

@@ -107,7 +107,7 @@ class Allocating(Library, abc.ABC):
         else:
             results = super().upload(arrays, stream)
         if stream is not None and not current.is_idle():
-            stream.wait(current.record())
+            stream.wait_event(current.record())
         return results
 
     def _upload_one(
@@ -116,7 +116,7 @@ class Allocating(Library, abc.ABC):
         result, view = self._empty_like(array)
         carrier = stream if stream and stream.is_idle() and current.is_idle() else current
         if not _native.copy(carrier, array, view, not may_wait):
-            self._start_copy(current, self._upload([array], stream)[0], view)
+            self._queue_copy(current, self._upload([array], stream)[0], view)
         return result
 
     def adopt(self, arrays: list[DeviceArray]) -> list[Any]:
@@ -138,12 +138,12 @@ class Allocating(Library, abc.ABC):
         stream, results = self.stream(), []
         for source in views:
             result, view = self._empty_like(source)
-            self._start_copy(stream, source, view)
+            self._queue_copy(stream, source, view)
             results.append(result)
         return results
 
-    def _start_copy(self, stream: _native.Stream, source: View | DeviceArray, view: View) -> None:
-        _native.start_copy(stream, source, view)
+    def _queue_copy(self, stream: _native.Stream, source: View | DeviceArray, view: View) -> None:
+        _native.queue_copy(stream, source, view)
         if self.device.ordinal is None:
             # Libraries on the CPU know no streams.
             stream.synchronize()

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpuferry import _dtypes, _native
-from gpuferry._device import Device, get_device
+from gpuferry._device import Device
 from gpuferry._errors import ArrayTypeError, OutOfMemoryError, whole_number
 
 # Pinning a smaller result would take longer than its download gains.
@@ -31,7 +31,7 @@ def pinned_empty(
         raise ArrayTypeError(f"dtype is {dtype!r}; give one of NumPy's") from error
     _dtypes.native(element)
     whole_number("the number of bytes", math.prod(checked) * element.itemsize, 0, 1 << 62)
-    owner = get_device() if device is None else Device(device)
+    owner = Device(device)
     return owner._allocate(functools.partial(_pinned, owner, checked, element, zeroed=True))
 
 

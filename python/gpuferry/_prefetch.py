@@ -38,7 +38,8 @@ def prefetch(
 
 
 class Prefetcher:
-    """What `prefetch` returns. It has its source's length and public attributes.
+    """What `prefetch` returns. It has its source's length, and those public attributes of its
+    source that it lacks itself.
 
     Each loop over it starts anew if a loop over its source would, as over a `DataLoader`. It is an
     iterator too: a loop goes on from where `next` has got to.
@@ -63,6 +64,14 @@ class Prefetcher:
 
     def __bool__(self) -> bool:
         return True
+
+    def close(self) -> None:
+        """Drops the batches that `next` or a loop over an iterator has read ahead, and closes the
+        source if that has a `close`."""
+        if self._begun is not None:
+            self._begun.close()
+        if close := getattr(self._source, "close", None):
+            close()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -98,6 +107,12 @@ class _Pass:
 
     def has_ended(self) -> bool:
         return self._items is None and not self._ahead and not self._failure
+
+    def close(self) -> None:
+        self._items = None
+        self._uploader.shutdown()
+        self._ahead.clear()
+        self._failure.clear()
 
     def __iter__(self) -> Self:
         return self

@@ -3,7 +3,7 @@
 from typing import Any, Literal, Self
 
 from gpuferry import _native
-from gpuferry._device import Device, device_at, get_device
+from gpuferry._device import Device, device_at
 from gpuferry._errors import ArgumentError, whole_number
 
 _LEVELS = {"high": None, "normal": 0, "low": 0}
@@ -25,7 +25,7 @@ class Stream(_native.Stream):
             level = _LEVELS[priority]
         else:
             raise ArgumentError(f'priority is {priority!r}; use "high", "normal", "low" or a level')
-        return super().__new__(cls, get_device() if device is None else Device(device), level)
+        return super().__new__(cls, Device(device), level)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle

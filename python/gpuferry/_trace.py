@@ -1,13 +1,14 @@
 """Where the time went."""
 
+import contextlib
 import dataclasses
 import os
 from types import TracebackType
 from typing import Any, Self
 
 from gpuferry import _native
-from gpuferry._device import Device, get_device
-from gpuferry._errors import ArgumentError, whole_number
+from gpuferry._device import Device
+from gpuferry._errors import ArgumentError, ForkError, whole_number
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
@@ -71,7 +72,7 @@ def trace(
     path: str | os.PathLike[str] | None = None,
     *,
     name: str = "python",
-    most_spans: int = _native.MOST_SPANS,
+    max_spans: int | None = None,
     device: Any = None,
 ) -> "Trace":
     """Records what goes through gpuferry within a `with` block, on any thread.
@@ -83,16 +84,16 @@ def trace(
     Args:
         path: A file for `Trace.save` at the block's end, which an exception doesn't prevent.
         name: The trace's title.
-        most_spans: Only so many of the latest spans are kept.
+        max_spans: Only so many of the latest spans are kept; by default 250,000.
         device: What `Device` takes; by default the default device.
     """
     if not isinstance(name, str):
         raise ArgumentError(f"name is {name!r}; give a string")
     return Trace(
-        get_device() if device is None else Device(device),
+        Device(device),
         None if path is None else _writable(path),
         name,
-        whole_number("most_spans", most_spans, 0),
+        None if max_spans is None else whole_number("max_spans", max_spans, 0),
     )
 
 
@@ -102,15 +103,15 @@ class Trace:
     Within the block it shows the work that has ended so far. The block's end waits for the rest.
     """
 
-    def __init__(self, device: Device, path: str | None, name: str, most_spans: int) -> None:
-        self._device, self._path, self._name, self._most_spans = device, path, name, most_spans
+    def __init__(self, device: Device, path: str | None, name: str, max_spans: int | None) -> None:
+        self._device, self._path, self._name, self._max_spans = device, path, name, max_spans
         self._state: _native.Recording | _native.Trace | None = None
 
     def __enter__(self) -> Self:
         if self._state is not None:
             raise ArgumentError("this trace has been recorded; call gpuferry.trace for another")
         self._device._check_no_capture()
-        self._state = _native.Recording(self._device, self._name, self._most_spans)
+        self._state = _native.Recording(self._device, self._name, self._max_spans)
         return self
 
     def __exit__(
@@ -120,9 +121,15 @@ class Trace:
         traceback: TracebackType | None,
     ) -> None:
         assert isinstance(self._state, _native.Recording)
-        self._state = self._state.finish(wait=not isinstance(error, KeyboardInterrupt))
-        if self._path is not None:
-            self.save(self._path)
+        # A forked child leaves the trace to its parent.
+        with contextlib.suppress(ForkError):
+            try:
+                if not isinstance(error, KeyboardInterrupt):
+                    self._state.synchronize()
+            finally:
+                self._state = self._state.snapshot()
+                if self._path is not None:
+                    self.save(self._path)
 
     @property
     def verdict(self) -> Verdict:

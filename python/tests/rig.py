@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 from hypothesis import strategies as st
@@ -13,6 +14,8 @@ import gpuferry
 
 KIB, MIB = 1 << 10, 1 << 20
 RACE_SIZES = [4 * KIB, MIB, 64 * MIB]
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[2] / "target")).absolute()
+COMMAND = os.environ.get("GPUFERRY_TEST_COMMAND", TARGET / "debug/gpuferry")
 
 
 def random(shape, dtype="u1", seed=0):
@@ -107,3 +110,8 @@ def run_alone(code, **variables):
     )
     assert ended.returncode == 0, ended.stderr
     return ended.stdout, ended.stderr
+
+
+def run_command(*arguments, cwd=None, **variables):
+    line, variables = [COMMAND, *arguments], os.environ | variables
+    return subprocess.run(line, cwd=cwd, env=variables, capture_output=True, text=True, timeout=120)

@@ -122,4 +122,5 @@ def test_device_memory_stays_small(own_device):
         return x
 
     map_chunks(measure, random((64, MIB)), chunk=1)
-    assert len(peaks) == 64 and max(peaks) <= 16 * MIB
+    # Each of eight chunks in flight has an input, an output and a result.
+    assert len(peaks) == 64 and max(peaks) <= 26 * MIB

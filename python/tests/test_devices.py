@@ -77,9 +77,14 @@ def test_streams_and_events():
     start = first.record()
     x = random(8 * MIB)
     assert_same(to_host(to_device(x, stream=urgent), stream=first.handle), x)
-    urgent.wait(first.record())
+    urgent.wait_event(first.record())
     end = urgent.record()
-    assert end.elapsed_since(start) > 0 > start.elapsed_since(end) and end.is_complete()
+    assert end.elapsed_since(start) > 0 == start.elapsed_since(end) and end.is_complete()
     urgent.synchronize()
     assert urgent.is_idle() and urgent.__cuda_stream__() == (0, urgent.handle)
     assert first.priority is None or urgent.priority < first.priority
+
+
+def test_settings_apply_to_the_default_device():
+    code = "print(gpuferry.Device(workers=1), gpuferry.Device() is gpuferry.get_device())"
+    assert run_alone(code, GPUFERRY_DEVICE="cpu") == ("cpu True\n", "")

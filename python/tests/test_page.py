@@ -93,7 +93,7 @@ def test_it_follows_the_colour_scheme(visit, small, scheme):
 
 def test_a_hundred_thousand_spans_make_a_small_page(visit, tmp_path):
     path, x = tmp_path / "large.html", np.ones(8)
-    with gpuferry.trace(path, most_spans=100_000) as trace:
+    with gpuferry.trace(path, max_spans=100_000) as trace:
         for _ in range(51_000):
             gpuferry.to_device(x)
     page = visit(path)

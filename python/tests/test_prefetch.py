@@ -105,3 +105,11 @@ def test_a_data_loader_is_wrapped_as_it_is(torch, workers):
         for batch, plain in zip(batches, expected, strict=True):
             assert batch["name"] == plain["name"] and batch["y"].tolist() == plain["y"].tolist()
             assert_same(by_its_library(batch["x"]), plain["x"].numpy())
+
+
+def test_close_ends_the_loop_and_its_source():
+    source = (np.array(at) for at in itertools.count())
+    batches = prefetch(source)
+    next(batches)
+    batches.close()
+    assert list(batches) == list(source) == []

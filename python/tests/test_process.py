@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -64,16 +65,16 @@ def test_a_child_knows_of_the_fork_when_it_drops_other_threads_locals():
     """)
 
 
-@pytest.mark.parametrize("attempt", range(3))
-def test_an_exit_with_live_arrays_and_uploads_is_quiet(attempt):
-    printed = run_alone("""
+def test_an_exit_with_live_arrays_and_uploads_is_quiet():
+    code = """
         import itertools
         x = np.ones(1 << 22)
         live = [gpuferry.to_device(x).__dlpack__(), gpuferry.to_host(gpuferry.to_device(x))]
         batches = gpuferry.prefetch(itertools.repeat(x), depth=20)
         next(batches)
-    """)
-    assert printed == ("", "")
+    """
+    with ThreadPoolExecutor(min(os.cpu_count(), 10)) as threads:
+        assert set(threads.map(run_alone, [code] * 100)) == {("", "")}
 
 
 def test_an_exit_after_leaving_a_data_loader_is_quiet(torch):

@@ -52,7 +52,7 @@ def test_many_small_copies_are_found_and_a_list_mends_them():
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 def test_an_exception_leaves_the_file_written(tmp_path, monkeypatch, error):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(error), gpuferry.trace("t.json", most_spans=3) as trace:
+    with pytest.raises(error), gpuferry.trace("t.json", max_spans=3) as trace:
         monkeypatch.chdir("/")
         for _ in range(10):
             gpuferry.to_device(np.ones(5))
@@ -70,7 +70,7 @@ def test_misuse_is_named(tmp_path):
         (lambda: gpuferry.trace(tmp_path / "missing" / "t.json"), "folder that exists"),
         (lambda: gpuferry.trace(3), "path is 3"),
         (lambda: gpuferry.trace(name=None), "name is None"),
-        (lambda: gpuferry.trace(most_spans=-1), "most_spans"),
+        (lambda: gpuferry.trace(max_spans=-1), "max_spans"),
         (lambda: gpuferry.trace().verdict, "with gpuferry.trace"),
         (used.__enter__, "another"),
         (lambda: used.save(tmp_path), "name a file"),
@@ -93,3 +93,13 @@ def test_the_variable_traces_a_program_and_not_its_forked_child(tmp_path, monkey
     """)
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert [e["args"]["bytes"] for e in events if e.get("cat") == "upload"] == [100] and not errors
+
+
+def test_a_forked_child_leaves_the_block_quietly(tmp_path):
+    run_alone(f"""
+        import os, sys
+        with gpuferry.trace({str(tmp_path / "t.json")!r}):
+            if os.fork() == 0:
+                sys.exit(7)
+            assert os.wait()[1] == 7 << 8 and not os.listdir({str(tmp_path)!r})
+    """)

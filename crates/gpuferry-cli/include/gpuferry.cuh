@@ -17,6 +17,7 @@ struct gpuferry_chunk {
     unsigned long long shape[8];    // This chunk's shape; 1 beyond ndim.
     unsigned long long halo_before; // The rows that inputs have before the chunk: --halo, or fewer
     unsigned long long halo_after;  // at the array's start. Likewise after it.
+    unsigned long long reserved[9]; // Zeros, so that new fields leave compiled kernels working.
 };
 
 // This thread's element in the chunk. It may be chunk.len or more: then do nothing.

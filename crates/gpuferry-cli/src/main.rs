@@ -2,7 +2,10 @@
 
 mod arguments;
 mod bench;
+#[cfg(test)]
+mod fuzz;
 mod info;
+mod interrupt;
 mod measure;
 mod npy;
 mod output;

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use tempfile::{Builder, TempPath};
 
+use crate::interrupt;
+
 const PREFIX: &str = ".gpuferry-";
 
 pub struct Output {
@@ -42,11 +44,13 @@ impl Output {
         let (file, temporary_name) = match nameless::create(folder) {
             Some(file) => (file, None),
             None => {
+                let mut temporary_files = interrupt::temporary_files();
                 let (file, name) = Builder::new()
                     .prefix(PREFIX)
                     .permissions(Permissions::from_mode(0o666))
                     .tempfile_in(folder)?
                     .into_parts();
+                temporary_files.push(name.to_path_buf());
                 (file, Some(name))
             }
         };
@@ -72,6 +76,7 @@ impl Output {
 
     fn publish(&mut self) -> io::Result<()> {
         self.file.sync_data()?;
+        let _uninterrupted = interrupt::temporary_files();
         let name = match self.temporary_name.take() {
             Some(name) => name,
             None => Builder::new()

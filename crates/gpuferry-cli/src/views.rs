@@ -23,8 +23,13 @@ pub struct Views {
 impl Views {
     /// `in_use` are the other files that the command reads or writes.
     pub fn new(arguments: &ViewArguments, mut in_use: Vec<PathBuf>) -> Result<Self> {
-        let mut create = |flag, path: &Option<PathBuf>| {
+        let mut create = |[flag, other_flag, other_ending]: [&str; 3], path: &Option<PathBuf>| {
             let Some(path) = path else { return Ok(None) };
+            ensure!(
+                path.extension().is_none_or(|ending| !ending.eq_ignore_ascii_case(other_ending)),
+                "{flag} doesn't write .{other_ending} files; give {} another ending, or use {other_flag}",
+                path.display()
+            );
             ensure!(
                 !in_use.iter().any(|other| is_same_file(path, other)),
                 "{flag} would overwrite {}, which this command uses too; give it another name",
@@ -33,8 +38,10 @@ impl Views {
             in_use.push(path.clone());
             Output::create(path).map(Some)
         };
-        let (trace, page) =
-            (create("--trace", &arguments.trace)?, create("--report", &arguments.report)?);
+        let (trace, page) = (
+            create(["--trace", "--report", "html"], &arguments.trace)?,
+            create(["--report", "--trace", "json"], &arguments.report)?,
+        );
         Ok(Self { wanted: arguments.timeline || trace.is_some() || page.is_some(), trace, page })
     }
 
@@ -81,7 +88,7 @@ fn describe(trace: &Trace) -> Value {
     let link = &trace.machine.link;
     json!({
         "name": trace.name,
-        "spans": trace.spans.len(),
+        "span_count": trace.spans.len(),
         "dropped": trace.dropped,
         "link": {
             "upload_gb_per_s": link.upload_rate() / 1e9,
@@ -110,7 +117,7 @@ pub fn load(path: &Path) -> Result<Report> {
     report.recorded = read().with_context(|| format!("can't show {}", path.display()))?;
     match report.recorded.traces.first().map(|trace| &trace.machine) {
         Some(machine) => {
-            let device = json!({"kind": machine.kind, "name": machine.name, "workers": machine.workers, "copy_engines": machine.copy_engines});
+            let device = json!({"kind": machine.device_kind, "name": machine.device_name, "workers": machine.workers, "copy_engines": machine.copy_engines});
             report.detail("device", device);
         }
         None => report.paragraph("No copy or kernel went through gpuferry."),

@@ -66,7 +66,7 @@ fn run<'a>(
 /// Queues a copy within the device. A `DeviceArray` outlasts it as a source. The caller sees to it
 /// that any other array does, or is reused only by later work on this stream.
 #[pyfunction]
-pub(crate) fn start_copy(
+pub(crate) fn queue_copy(
     py: Python<'_>,
     stream: &Stream,
     source: &Bound<'_, PyAny>,
@@ -75,7 +75,7 @@ pub(crate) fn start_copy(
     let (stream, source, destination) =
         (stream.inner()?, Side::of(source)?, Side::of(destination)?);
     let (Memory::Device(ours), Memory::Device(_)) = (&source.memory, &destination.memory) else {
-        return Err(bad_argument("start_copy takes device memory only".into()));
+        return Err(bad_argument("queue_copy takes device memory only".into()));
     };
     let device = stream.device();
     Pairing::new(&source.elements, &destination.elements)?.for_each_part(&mut |from, to| {
@@ -87,7 +87,7 @@ pub(crate) fn start_copy(
         };
         let (read, mut written) =
             (whole.slice(from.0 - whole.device_ptr() as usize..)?, wrapped(to)?);
-        py.detach(|| stream.start_copy(from.1.over(read), to.1.over(&mut written)))?;
+        py.detach(|| stream.queue_copy(from.1.over(read), to.1.over(&mut written)))?;
         Ok(())
     })
 }

@@ -103,3 +103,13 @@ pub(crate) fn gpu_count(py: Python<'_>) -> Result<(usize, Option<String>)> {
         count => Ok((count?, None)),
     }
 }
+
+/// What `GPUFERRY_DEVICE` names, as `Device` takes it; None if it leaves the choice open.
+#[pyfunction]
+pub(crate) fn device_from_environment() -> Result<Option<String>> {
+    Ok(match DeviceSelector::from_env()? {
+        DeviceSelector::Cuda(ordinal) => Some(format!("cuda:{ordinal}")),
+        DeviceSelector::Cpu => Some("cpu".into()),
+        _ => None,
+    })
+}

@@ -53,6 +53,7 @@ impl From<Error> for Failure {
             Error::StreamCaptured { .. } => StreamCapturedError::new_err(
                 "a graph capture involves this stream; make the call before or after the capture",
             ),
+            Error::Forked { .. } => return forked(),
             Error::DeviceLost { .. } | Error::Race(_) => DeviceLostError::new_err(message),
             _ => DeviceError::new_err(message),
         })
@@ -61,4 +62,9 @@ impl From<Error> for Failure {
 
 pub(crate) fn bad_argument(message: String) -> Failure {
     ArgumentError::new_err(message).into()
+}
+
+pub(crate) fn forked() -> Failure {
+    let message = "the device was opened before this process was forked; start processes with the `spawn` method, or move the data in the parent";
+    ForkError::new_err(message).into()
 }

@@ -23,8 +23,8 @@ mod _native {
     #[pymodule_export]
     use crate::{
         array::DeviceArray,
-        copy::{copy, start_copy},
-        device::{Device, gpu_count},
+        copy::{copy, queue_copy},
+        device::{Device, device_from_environment, gpu_count},
         dlpack::import_dlpack,
         pinned::PinnedMemory,
         pipeline::{fits_pipeline, run_pipeline},
@@ -34,8 +34,6 @@ mod _native {
         view::View,
     };
 
-    #[pymodule_export]
-    const MOST_SPANS: usize = gpuferry::trace::Recording::MOST_SPANS;
     #[pymodule_export]
     const PIPELINE_DEPTH: usize = crate::pipeline::DEPTH;
     #[pymodule_export]

@@ -57,7 +57,7 @@ pub(crate) fn run_pipeline(
             let read = (0..counts[0]).map(|index| raw.read(chunk.input::<u8>(index)?));
             let written = (0..counts[1]).map(|index| raw.write(chunk.output::<u8>(index)?));
             let addresses = read.chain(written).collect::<gpuferry::Result<Vec<_>>>()?;
-            let arguments = (chunk.len(), chunk.halo_before(), chunk.halo_after(), addresses);
+            let arguments = (chunk.rows(), chunk.halo_before(), chunk.halo_after(), addresses);
             Python::attach(|py| step.call1(py, arguments).map(drop)).map_err(|error| {
                 raised = Some(error);
                 Error::user("an exception")

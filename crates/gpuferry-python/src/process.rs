@@ -2,8 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::error::Result;
-use crate::error::exceptions::ForkError;
+use crate::error::{Result, forked};
 
 /// The number of forks that led to this process.
 static GENERATION: AtomicUsize = AtomicUsize::new(0);
@@ -36,10 +35,7 @@ impl<T> Local<T> {
     }
 
     pub(crate) fn get(&self) -> Result<&T> {
-        self.value.as_ref().filter(|_| !self.is_inherited()).ok_or_else(|| {
-            let message = "the device was opened before this process was forked; start processes with the `spawn` method, or move the data in the parent";
-            ForkError::new_err(message).into()
-        })
+        self.value.as_ref().filter(|_| !self.is_inherited()).ok_or_else(forked)
     }
 
     /// Empties it, and gives the value unless that is inherited.

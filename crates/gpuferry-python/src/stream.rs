@@ -80,8 +80,8 @@ impl Stream {
     }
 
     /// Holds its later work back until `event` is complete. The caller doesn't wait.
-    fn wait(&self, event: &Event) -> Result<()> {
-        Ok(self.inner()?.wait(event.0.get()?)?)
+    fn wait_event(&self, event: &Event) -> Result<()> {
+        Ok(self.inner()?.wait_event(event.0.get()?)?)
     }
 }
 
@@ -114,17 +114,24 @@ impl Event {
     }
 
     /// Waits for both events, and returns the device's time from `earlier` to this one in seconds.
-    /// It is negative if this one came first.
+    /// It is 0 if this one came first.
     fn elapsed_since(&self, py: Python<'_>, earlier: &Self) -> Result<f64> {
         earlier.synchronize(py)?;
         self.synchronize(py)?;
-        let (end, start) = (self.0.get()?, earlier.0.get()?);
-        Ok(end.elapsed_since(start)?.as_secs_f64() - start.elapsed_since(end)?.as_secs_f64())
+        Ok(self.0.get()?.elapsed_since(earlier.0.get()?)?.as_secs_f64())
     }
 }
 
 pub(crate) fn wait_for(py: Python<'_>, event: &gpuferry::Event) -> Result<()> {
-    while !py.detach(|| event.synchronize_timeout(BETWEEN_SIGNAL_CHECKS))? {
+    wait_in_steps(py, |step| event.synchronize_timeout(step))
+}
+
+/// Repeats a wait with a timeout until it says yes, and looks for signals in between.
+pub(crate) fn wait_in_steps(
+    py: Python<'_>,
+    wait: impl Fn(Duration) -> gpuferry::Result<bool> + Sync,
+) -> Result<()> {
+    while !py.detach(|| wait(BETWEEN_SIGNAL_CHECKS))? {
         py.check_signals()?;
     }
     Ok(())

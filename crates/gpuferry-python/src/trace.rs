@@ -8,8 +8,9 @@ use pyo3::prelude::*;
 use crate::device::Device;
 use crate::error::Result;
 use crate::process::Local;
+use crate::stream::wait_in_steps;
 
-#[pyclass(module = "gpuferry._native")]
+#[pyclass(frozen, module = "gpuferry._native")]
 pub(crate) struct Recording(Local<trace::Recording>);
 
 #[pyclass(frozen, module = "gpuferry._native")]
@@ -18,19 +19,25 @@ pub(crate) struct Trace(trace::Trace);
 #[pymethods]
 impl Recording {
     #[new]
-    fn new(py: Python<'_>, device: &Device, name: String, most_spans: usize) -> Result<Self> {
+    fn new(
+        py: Python<'_>,
+        device: &Device,
+        name: String,
+        max_spans: Option<usize>,
+    ) -> Result<Self> {
         let device = device.inner()?;
-        Ok(Self(Local::new(py.detach(|| device.start_trace(name))?.most_spans(most_spans))))
+        let recording = py.detach(|| device.start_trace(name))?;
+        Ok(Self(Local::new(max_spans.into_iter().fold(recording, trace::Recording::max_spans))))
     }
 
-    fn snapshot(&self) -> Result<Trace> {
-        Ok(Trace(self.0.get()?.snapshot()?))
+    fn snapshot(&self, py: Python<'_>) -> Result<Trace> {
+        let recording = self.0.get()?;
+        Ok(Trace(py.detach(|| recording.snapshot())?))
     }
 
-    fn finish(&mut self, py: Python<'_>, wait: bool) -> Result<Trace> {
-        self.0.get()?;
-        let recording = self.0.take().expect("it was there just now");
-        Ok(Trace(py.detach(|| if wait { recording.finish() } else { recording.snapshot() })?))
+    fn synchronize(&self, py: Python<'_>) -> Result<()> {
+        let recording = self.0.get()?;
+        wait_in_steps(py, |step| recording.synchronize_timeout(step))
     }
 }
 

@@ -28,7 +28,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         Pipeline::new(&gpu).input(&input).output(&mut output).rows(ROWS).run(|chunk| {
             let (from, to) =
                 (chunk.input::<f32>(0)?.device_ptr(), chunk.output::<f32>(0)?.device_ptr());
-            let n = chunk.len() * WIDTH;
+            let n = chunk.rows() * WIDTH;
             let mut arguments = [from, to, weights_pointer, WIDTH as u64, n as u64];
             let mut pointers = arguments.each_mut().map(|argument| (&raw mut *argument).cast());
             let (grid, stream) = ((n.div_ceil(256) as u32, 1, 1), chunk.stream().as_raw().cast());

@@ -23,7 +23,7 @@ fn main() -> gpuferry::Result<()> {
     let mut values: Vec<f32> = (0..10_000_000).map(|i| i as f32).collect();
     let summary =
         Pipeline::new(&gpu).in_place(&mut values).device_budget(8 << 20).run(|chunk| {
-            let (x, n) = (chunk.in_place::<f32>(0)?, chunk.len());
+            let (x, n) = (chunk.in_place::<f32>(0)?, chunk.rows());
             let launch =
                 chunk.stream().launch(&scale).threads(n).write(x).value(2f32).value(n as u64);
             // SAFETY: the arguments match the signature, and the kernel stays within `n` elements.

@@ -16,7 +16,7 @@ fn program(waits: bool) -> gpuferry::Result<Vec<u32>> {
     let mut x = device.zeros(4)?;
     loader.fill(&mut x, 6)?;
     if waits {
-        worker.wait(&loader.record()?)?;
+        worker.wait_event(&loader.record()?)?;
     }
     // With `.write(&mut x)` gpuferry would order the kernel. A value hides the memory from it.
     // SAFETY: as above.

@@ -17,7 +17,7 @@ fn main() -> gpuferry::Result<()> {
     let uploaded = loader.record()?;
     // gpuferry would add this wait by itself, since both streams use `x`. An event also orders
     // what it can't see, such as another library's work.
-    worker.wait(&uploaded)?;
+    worker.wait_event(&uploaded)?;
     kernels.twice(&worker, x.as_view_mut())?;
     let download = worker.start_download(&x, output)?;
     let end = worker.record()?;

@@ -74,6 +74,13 @@ pub enum Error {
     #[non_exhaustive]
     InCallback {},
 
+    /// A forked child used a device, or the driver, that its parent had opened.
+    #[error(
+        "the device was opened before this process was forked; spawn a new program instead, or move the data in the parent"
+    )]
+    #[non_exhaustive]
+    Forked {},
+
     /// Another library is capturing a graph on this stream, or on one that it takes turns with.
     #[error(
         "a graph capture involves this stream; wait for the capture's end, or use a stream from Device::stream"
@@ -198,9 +205,10 @@ impl Error {
         Self::InvalidArgument { what, problem: problem.into() }
     }
 
-    /// A lost device runs nothing more, so this error also proves that its work has ended.
+    /// A lost device runs nothing more, so this error also proves that its work has ended. Nor does
+    /// a parent's work touch a forked child's memory.
     pub(crate) fn is_device_lost(&self) -> bool {
-        matches!(self, Self::DeviceLost { .. } | Self::Race(_))
+        matches!(self, Self::DeviceLost { .. } | Self::Race(_) | Self::Forked {})
     }
 }
 

@@ -40,7 +40,7 @@ impl fmt::Display for Version {
 }
 
 /// The fixed facts about a device.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct DeviceInfo {
     /// GPU or CPU.

@@ -16,7 +16,7 @@
 //! | Copy and wait | [`Stream::upload`], [`Stream::download`], [`Stream::copy`] |
 //! | Copy without waiting | [`Stream::scope`] or [`Stream::start_upload`], with a [`PinnedBuffer`] or [`Device::register`] |
 //! | Copy a crop, a channel, a transpose or many pieces | [`Layout`], [`PitchedBuffer`], [`Gather`], [`Scatter`] |
-//! | Order streams, or put one first | [`Stream::record`], [`Stream::wait`], [`Priority`] |
+//! | Order streams, or put one first | [`Stream::record`], [`Stream::wait_event`], [`Priority`] |
 //! | Work with another CUDA library | [`Device::foreign_stream`], [`Device::foreign_buffer`], [`Stream::with_raw`] |
 //! | Find races in `unsafe` code | [`DeviceBuilder::check_races`] |
 //! | Run a kernel | [`Device::compile`], [`Device::load_ptx`], [`Kernel::from_fn`], [`Stream::launch`] |
@@ -30,6 +30,8 @@ mod device;
 mod error;
 mod host;
 mod info;
+#[cfg(test)]
+mod injection;
 mod kernel;
 mod layout;
 mod memory;

@@ -48,13 +48,35 @@ pub enum RouteChoice {
 }
 
 /// What a copy did.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct CopyReport {
     /// The way that it took.
     pub route: Route,
-    /// How much it moved.
+    /// How much it moved, as the device holds it.
     pub bytes: usize,
     /// Staging could not pin its slots, so the copy was slower than it could be.
     pub pinning_refused: bool,
+    /// Staging could not start all of its threads, with the same effect.
+    pub threads_refused: bool,
+}
+
+/// What staging had to do without.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Refusals {
+    pub(crate) pinning: bool,
+    pub(crate) threads: bool,
+}
+
+impl Refusals {
+    pub(crate) fn add(&mut self, other: Self) {
+        self.pinning |= other.pinning;
+        self.threads |= other.threads;
+    }
+}
+
+impl CopyReport {
+    pub(crate) fn new(route: Route, bytes: usize, refused: Refusals) -> Self {
+        Self { route, bytes, pinning_refused: refused.pinning, threads_refused: refused.threads }
+    }
 }

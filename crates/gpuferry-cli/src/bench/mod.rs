@@ -3,12 +3,14 @@
 mod bare;
 mod copy;
 mod course;
+mod job;
 mod overlap;
 mod remote;
 mod shape;
 mod shaped;
 mod sheet;
 mod streams;
+mod verdicts;
 
 use anyhow::Result;
 use gpuferry::{Device, DeviceSelector};
@@ -46,7 +48,7 @@ pub fn run(
         overlap::run(&mut report, device, quick)?;
     }
     if matches!(suite, None | Some(Suite::Verdicts)) {
-        overlap::verdicts::run(&mut report, device, selector, quick)?;
+        verdicts::run(&mut report, device, selector, quick)?;
     }
     Ok(report)
 }

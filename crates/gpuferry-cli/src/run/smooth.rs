@@ -101,7 +101,7 @@ impl<F: Fn(&[u8], usize) -> f32> Operation for Smooth<F> {
     fn launch(&self, chunk: &Chunk<'_>, _first_row: usize) -> gpuferry::Result<()> {
         let (Stencil { row_len, parts, element_bytes }, input) =
             (self.stencil, chunk.input::<u8>(0)?);
-        let out_len = chunk.len() * row_len;
+        let out_len = chunk.rows() * row_len;
         let numbers =
             [row_len, chunk.halo_before() * row_len, parts, input.len() / element_bytes, out_len];
         let launch = chunk.stream().launch(&self.kernel).threads(out_len);

@@ -27,6 +27,7 @@ struct ChunkParameter {
     shape: [u64; MOST_DIMENSIONS],
     halo_before: u64,
     halo_after: u64,
+    reserved: [u64; 9],
 }
 
 struct UserKernel {
@@ -95,7 +96,7 @@ fn load_module(device: &Device, path: &Path) -> Result<Module> {
 
 impl Operation for UserKernel {
     fn launch(&self, chunk: &Chunk<'_>, first_row: usize) -> gpuferry::Result<()> {
-        let (rows, row_offset) = (chunk.len() as u64, (first_row + chunk.offset()) as u64);
+        let (rows, row_offset) = (chunk.rows() as u64, (first_row + chunk.row_offset()) as u64);
         let row_len: u64 = self.shape[1..].iter().product();
         let mut shape = self.shape;
         shape[0] = rows;
@@ -108,12 +109,13 @@ impl Operation for UserKernel {
             shape,
             halo_before: chunk.halo_before() as u64,
             halo_after: chunk.halo_after() as u64,
+            reserved: [0; 9],
         };
 
         let mut launch = chunk.stream().launch(&self.kernel).threads(parameter.len as usize);
         for index in 0..self.inputs {
             let input = chunk.input::<u8>(index)?;
-            let row_bytes = input.len() / (chunk.halo_before() + chunk.len() + chunk.halo_after());
+            let row_bytes = input.len() / (chunk.halo_before() + chunk.rows() + chunk.halo_after());
             // The pipeline orders the halo before these rows too, as it is on the chunk's stream.
             launch = launch.read(input.slice(chunk.halo_before() * row_bytes..)?);
         }

@@ -75,6 +75,7 @@ fn no_view_overwrites_another_file_of_the_command() {
     ] {
         shell.refuses("", line, 1, &["would overwrite"]);
     }
+    shell.refuses("", "bench --trace t.html", 1, &["use --report"]);
     shell.refuses("", "bench --trace missing/t.json", 1, &["no folder"]);
     shell.refuses("", "run add a.npy -o b.npy --trace t.json", 1, &["add"]);
     shell.refuses("", "report a.npy -o page.html", 1, &["a.npy", "no trace"]);

@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 thread_local! {
     static INSIDE: Cell<bool> = const { Cell::new(false) };
     static CATCHING_UP: Cell<bool> = const { Cell::new(false) };
+    static OBSERVING: Cell<bool> = const { Cell::new(false) };
     static TEARING_DOWN: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -68,9 +69,19 @@ pub(crate) fn tear_down(work: impl FnOnce() + Send + 'static) {
     }
 }
 
-/// Whether an error would go unseen, since this thread is in `tear_down`.
-pub(super) fn is_tearing_down() -> bool {
-    TEARING_DOWN.get()
+/// Runs calls that only look on, as a recording's do. The program learns nothing from them, so to the
+/// race checker they are no waits, and no race that they return has been told.
+pub(crate) fn observe<R>(calls: impl FnOnce() -> R) -> R {
+    with_flag(&OBSERVING, calls)
+}
+
+pub(super) fn is_observing() -> bool {
+    OBSERVING.get()
+}
+
+/// Whether an error would go unseen by the program.
+pub(super) fn is_unheard() -> bool {
+    TEARING_DOWN.get() || OBSERVING.get()
 }
 
 /// Runs user code, and turns a panic into its message.

@@ -29,8 +29,8 @@ impl Device {
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         let _serving = Origin::caller(None).serve();
         let mut buffer = DeviceBuffer::unwritten(&self.shared.memory, len)?;
-        let lane = self.lane("new buffers", &self.shared.express);
-        transfer::fill(&self.shared.express, &lane, buffer.as_view_mut(), T::zeroed())?;
+        let tag = self.tag("new buffers", &self.shared.express);
+        transfer::fill(&self.shared.express, &tag, buffer.as_view_mut(), T::zeroed())?;
         // Work through the raw pointer could not be ordered after a stream that the user never sees.
         self.shared.express.synchronize().map(|()| buffer)
     }

@@ -115,7 +115,6 @@ impl DeviceBuilder {
             memory: DevicePool::new(backend.clone()),
             express: Queue::new(&backend, "express", ahead_of_kernels, Urgency::Bulk)?,
             recorder: Recorder::new(backend.clone()),
-            link: Default::default(),
             enrolment: Default::default(),
             backend,
         };

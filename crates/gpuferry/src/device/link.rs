@@ -1,10 +1,14 @@
 //! Times copies of a few sizes, for a trace's verdict to go by.
 
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ops::DerefMut;
 use std::sync::Barrier;
 use std::time::Instant;
 
+use parking_lot::Mutex;
+
 use super::Device;
+use crate::backend::cpu;
 use crate::error::{Error, Result};
 use crate::host::pages;
 use crate::info::DeviceKind;
@@ -15,6 +19,8 @@ use crate::trace::{Link, LinkTimes};
 use crate::transfer::{Destination, Transfer};
 
 const SIZES: [usize; 5] = [4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20];
+/// How many of the sizes to take, and whether with pinned memory, if the earlier attempts lack memory.
+const ATTEMPTS: [(usize, bool); 4] = [(5, true), (4, true), (4, false), (3, false)];
 /// The fastest counts, since a disturbance only slows, and an idle link may have powered down.
 const ROUNDS: usize = 4;
 
@@ -29,22 +35,30 @@ struct Side<'a> {
 }
 
 impl Device {
-    /// It uses pools and workers of its own, so this device's stay as they are and record nothing.
-    pub(super) fn measure_link(&self) -> Result<Link> {
-        let settings =
-            Self::builder().workers(self.workers()).pinned_budget(self.shared.pinned_budget);
-        let scratch = settings.assemble(self.shared.backend.clone())?;
-        let mut sizes = &SIZES[..SIZES.len() - usize::from(self.info().kind == DeviceKind::Cpu)];
-        let mut sides = loop {
-            let side =
-                |is_upload| Side::new(&scratch, is_upload, sizes[sizes.len() - 1], sizes.len() > 2);
-            match side(true).and_then(|up| Ok([up, side(false)?])) {
-                Err(error) if sizes.len() > 2 && !error.is_device_lost() => {
-                    sizes = &sizes[..sizes.len() - 1]
-                }
-                sides => break sides?,
-            }
+    /// It is measured once for each GPU and number of workers.
+    pub(super) fn link(&self) -> Result<Link> {
+        static KNOWN: Mutex<BTreeMap<(Option<usize>, usize), Link>> = Mutex::new(BTreeMap::new());
+        Ok(match KNOWN.lock().entry((self.info().ordinal, self.workers())) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(unknown) => unknown.insert(self.measure_link()?).clone(),
+        })
+    }
+
+    /// It uses a device of its own, whose budget can't hide what the link could do, and whose work
+    /// is neither recorded nor checked.
+    fn measure_link(&self) -> Result<Link> {
+        let (backend, attempts) = match self.info().kind {
+            DeviceKind::Cuda => (self.shared.backend.clone(), &ATTEMPTS[..]),
+            DeviceKind::Cpu => (cpu::open(Default::default()), &ATTEMPTS[1..]),
         };
+        let scratch = Self::builder().workers(self.workers()).assemble(backend)?;
+        let attempt = |&(count, must_pin): &(usize, bool)| {
+            let side = |is_upload| Side::new(&scratch, is_upload, SIZES[count - 1], must_pin);
+            Ok::<_, Error>((&SIZES[..count], [side(true)?, side(false)?]))
+        };
+        let (sizes, mut sides) = attempts[1..]
+            .iter()
+            .fold(attempt(&attempts[0]), |last, next| last.or_else(|_| attempt(next)))?;
         let mut time_size = |&bytes| {
             let [pinned, ordinary] = [0, 1].map(|memory| time_ways(&mut sides, memory, bytes));
             Ok(LinkTimes { bytes, pinned: pinned?, ordinary: ordinary? })
@@ -112,8 +126,8 @@ impl<'a> Side<'a> {
         if !self.is_upload {
             ends.reverse();
         }
-        let lane = self.device.lane("link", &self.queue);
-        let means = self.device.means(&lane);
+        let tag = self.device.tag("link", &self.queue);
+        let means = self.device.means(&tag);
         Transfer::plan(&ends[0], &ends[1], RouteChoice::Auto, Urgency::Bulk, means)?
             .run(&self.queue)
             .map(drop)

@@ -25,8 +25,8 @@ use crate::error::{Error, Result};
 use crate::info::DeviceInfo;
 use crate::memory::{DevicePool, PinnedPool};
 use crate::order::{Queue, SpareQueues};
-use crate::trace::record::{Lane, Recorder};
-use crate::trace::{Link, SpanKind};
+use crate::trace::SpanKind;
+use crate::trace::record::{Recorder, StreamTag};
 use crate::transfer::Means;
 use crate::transfer::staging::Stager;
 
@@ -51,7 +51,6 @@ pub(crate) struct Shared {
     /// Zeroes new buffers and repacks bands. It goes ahead of users' kernels, and never waits for their work.
     pub(crate) express: Queue,
     pub(crate) recorder: Arc<Recorder>,
-    link: Mutex<Option<Link>>,
     enrolment: OnceLock<Option<trace_file::Enrolment>>,
 }
 
@@ -71,7 +70,7 @@ pub struct MemoryStats {
     pub staging_reserved: usize,
     /// The part of that which is pinned now.
     pub staging_pinned: usize,
-    /// How often staging was refused pinned memory, and went on more slowly without.
+    /// How often staging was refused pinned memory or a thread, and went on more slowly without.
     pub staging_refusals: usize,
 }
 
@@ -89,7 +88,7 @@ impl Device {
     /// workers, which last as long as the process.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
-        callback::forbid()?;
+        Self::count()?;
         let mut open = OPEN.lock();
         if let Some(device) = open.get(&ordinal) {
             return Ok(device.clone());
@@ -154,9 +153,9 @@ impl Device {
     }
 
     #[inline]
-    pub(crate) fn means<'a>(&'a self, lane: &'a Lane) -> Means<'a> {
+    pub(crate) fn means<'a>(&'a self, tag: &'a StreamTag) -> Means<'a> {
         let Shared { stager, memory, express, .. } = &*self.shared;
-        Means { stager, memory, express, lane }
+        Means { stager, memory, express, tag }
     }
 
     /// Releases what a wait has shown to be unused. No lock may be held.

@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 
 const VARIABLE: &str = "GPUFERRY_DEVICE";
 
-/// Names a device. It parses from `auto`, `cpu` or an ordinal.
+/// Names a device. It parses from `auto`, `cpu`, or an ordinal such as `1` or `cuda:1`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceSelector {
@@ -40,12 +40,17 @@ impl DeviceSelector {
         match text.trim().to_ascii_lowercase().as_str() {
             "auto" => Ok(Self::Auto),
             "cpu" => Ok(Self::Cpu),
-            other => other.parse().map(Self::Cuda).map_err(|_| {
-                Error::invalid(
-                    what,
-                    format!("`{text}` names no device; use auto, cpu, or a GPU's number such as 0"),
-                )
-            }),
+            "cuda" => Ok(Self::Cuda(0)),
+            other => {
+                other.strip_prefix("cuda:").unwrap_or(other).parse().map(Self::Cuda).map_err(|_| {
+                    Error::invalid(
+                        what,
+                        format!(
+                            "`{text}` names no device; use auto, cpu, or a GPU's number such as 0"
+                        ),
+                    )
+                })
+            }
         }
     }
 

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::Device;
 use crate::backend::callback;
 use crate::error::{Error, Result};
-use crate::host::exit;
+use crate::host::process::{Home, at_exit};
 use crate::trace::{Recording, Report, Trace};
 
 const VARIABLE: &str = "GPUFERRY_TRACE";
@@ -22,8 +22,7 @@ static FILE: OnceLock<Result<Option<TraceFile>>> = OnceLock::new();
 
 struct TraceFile {
     path: PathBuf,
-    /// A forked child has neither the driver nor the threads.
-    process: u32,
+    home: Home,
     traces: Mutex<Traces>,
 }
 
@@ -40,12 +39,12 @@ pub(super) struct Enrolment(&'static TraceFile, usize);
 /// `None` unless the variable is set.
 pub(super) fn enrol(device: &Device) -> Result<Option<Enrolment>> {
     let file = FILE.get_or_init(TraceFile::from_env).as_ref().map_err(Error::clone)?;
-    let Some(file) = file.as_ref().filter(|file| file.is_ours()) else { return Ok(None) };
+    let Some(file) = file.as_ref().filter(|file| file.home.is_here()) else { return Ok(None) };
     let program = std::env::args_os().next().map(PathBuf::from).unwrap_or_default();
     let recording =
         device.start_trace(program.file_name().unwrap_or_default().to_string_lossy())?;
     // Handlers run in reverse, and each driver's own is in place once its device is open.
-    exit::at_exit(write_at_exit);
+    at_exit(write_at_exit);
     let traces = &mut *file.traces.lock();
     traces.opened += 1;
     traces.running.insert(traces.opened, recording);
@@ -71,11 +70,7 @@ impl TraceFile {
                 format!("can't write {name} ({error}); name a file in a folder that exists"),
             )
         })?;
-        Ok(Some(Self { path, process, traces: Mutex::default() }))
-    }
-
-    fn is_ours(&self) -> bool {
-        self.process == std::process::id()
+        Ok(Some(Self { path, home: Home::default(), traces: Mutex::default() }))
     }
 
     fn write(&self) -> std::io::Result<()> {
@@ -83,7 +78,11 @@ impl TraceFile {
         if opened == 0 {
             return Ok(());
         }
-        let running = running.values().filter_map(|recording| recording.snapshot().ok());
+        let running = running
+            .values()
+            .map(Recording::snapshot)
+            .collect::<Result<Vec<_>>>()
+            .map_err(std::io::Error::other)?;
         Report::from_iter(closed.into_iter().chain(running).filter(has_spans)).save(&self.path)
     }
 }
@@ -94,7 +93,7 @@ fn has_spans(trace: &Trace) -> bool {
 
 extern "C" fn write_at_exit() {
     if let Some(Ok(Some(file))) = FILE.get()
-        && file.is_ours()
+        && file.home.is_here()
         && let Ok(Err(error)) = callback::contain(|| file.write())
     {
         let path = file.path.display();
@@ -106,7 +105,7 @@ impl Drop for Enrolment {
     fn drop(&mut self) {
         let Self(file, number) = *self;
         callback::release(move || {
-            let Some(mut traces) = file.is_ours().then(|| file.traces.lock()) else { return };
+            let Some(mut traces) = file.home.is_here().then(|| file.traces.lock()) else { return };
             let recording = traces.running.remove(&number);
             let trace = recording.as_ref().and_then(|recording| recording.snapshot().ok());
             traces.closed.extend(trace.filter(has_spans));

@@ -31,7 +31,7 @@ impl Backoff {
 }
 
 /// Polls until `is_done`, for at most `limit`, and returns its last answer.
-pub(crate) fn poll(limit: Duration, is_done: impl Fn() -> bool) -> bool {
+pub(crate) fn poll(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
     let backoff = Backoff::new();
     while !is_done() && backoff.since.elapsed() < limit {
         backoff.pause();

@@ -2,7 +2,7 @@
 
 pub(crate) mod backoff;
 pub(crate) mod copy;
-pub(crate) mod exit;
 pub(crate) mod limits;
 pub(crate) mod numa;
 pub(crate) mod pages;
+pub(crate) mod process;

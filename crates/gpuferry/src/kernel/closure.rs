@@ -46,22 +46,23 @@ impl Kernel {
     /// # Ok::<(), gpuferry::Error>(())
     /// ```
     pub fn from_fn(
-        name: &str,
+        name: impl Into<String>,
         body: impl Fn(&KernelCall<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        let own_name = name.to_owned();
+        let name = Arc::<str>::from(name.into());
+        let own_name = name.clone();
         let run = move |invocation: &Invocation, declare: Declare<'_>| {
             let taken = vec![Cell::new(false); invocation.arguments.len()];
             body(&KernelCall { invocation, declare, taken })
                 .map_err(|error| Error::user(format!("the kernel `{own_name}` failed ({error})")))
         };
         let function = Function {
-            code: Code::Cpu { name: name.into(), body: Arc::new(run) },
+            code: Code::Cpu { name: name.clone(), body: Arc::new(run) },
             max_threads: MAX_THREADS,
             max_shared_bytes: MAX_SHARED_BYTES,
             parameter_sizes: None,
         };
-        Self { name: name.into(), function, module: None }
+        Self { name, function, module: None }
     }
 }
 

@@ -169,7 +169,7 @@ impl<'a> Launch<'a> {
             if grid.contains(&0) {
                 return Ok(());
             }
-            let label = self.stream.lane.label(SpanKind::Kernel, self.kernel.name());
+            let label = self.stream.tag.label(SpanKind::Kernel, self.kernel.name());
             let _timer = label.map(|label| label.time_stream(stream));
             // SAFETY: the caller vouches for the kernel, and the trackers order it and keep its
             // memory and its module alive.

@@ -93,12 +93,15 @@ impl Device {
 
     /// Loads a cubin that was built for this GPU's architecture.
     ///
-    /// A file that is cut short is refused. What is inside its sections, the driver takes on trust.
-    pub fn load_cubin(&self, cubin: &[u8]) -> Result<Module> {
+    /// A file that is cut short, or is no cubin at all, is refused.
+    ///
+    /// # Safety
+    /// What is inside its sections is as a CUDA compiler wrote it, since the driver takes that on trust.
+    pub unsafe fn load_cubin(&self, cubin: &[u8]) -> Result<Module> {
         let symbols = image::cubin_kernels(cubin)?;
         // The driver reads ELF headers in place, so they have to be aligned.
         let aligned: Vec<u64> = bytemuck::pod_collect_to_vec(cubin);
-        // SAFETY: `cubin_kernels` found that the file is whole.
+        // SAFETY: `cubin_kernels` found that the file is whole, and the caller answers for its content.
         unsafe { self.load(bytemuck::cast_slice(&aligned), symbols) }
     }
 
@@ -111,7 +114,8 @@ impl Device {
             self.info().compute_capability.zip(self.info().driver_version).ok_or(NEEDS_GPU)?;
         let CudaSource { name, text, headers, options } = &source.into();
         match nvrtc::compile(&nvrtc::Unit { name, text, headers, options }, architecture, driver)? {
-            Compiled::Cubin(cubin) => self.load_cubin(&cubin),
+            // SAFETY: NVRTC has just written it.
+            Compiled::Cubin(cubin) => unsafe { self.load_cubin(&cubin) },
             Compiled::Ptx(ptx) => self.load_ptx(&ptx),
         }
     }

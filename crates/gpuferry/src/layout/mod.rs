@@ -3,6 +3,8 @@
 
 mod block;
 mod bytes;
+#[cfg(test)]
+mod fuzz;
 mod pieces;
 pub(crate) mod ranges;
 

@@ -19,11 +19,15 @@ pub(crate) use self::fence::Fence;
 pub(crate) use self::queue::{Queue, Urgency};
 pub(crate) use self::spare::{Lease, SpareQueues};
 pub(crate) use self::tracker::{Region, Tracker, Use};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
-/// Takes the outcome of a wait for work that uses borrowed memory. If the outcome doesn't prove
-/// that the work has ended, the borrow may not end either, and only aborting prevents that.
-fn insist(waited: Result<()>) -> Result<()> {
+/// Waits for work that uses borrowed memory. If no attempt proves that the work has ended, the
+/// borrow may not end either, and only aborting prevents that.
+fn insist(mut wait: impl FnMut() -> Result<()>) -> Result<()> {
+    const ATTEMPTS: usize = 3;
+    let is_proof = |waited: &Result<()>| waited.as_ref().err().is_none_or(Error::is_device_lost);
+    let waited =
+        (1..ATTEMPTS).fold(wait(), |waited, _| if is_proof(&waited) { waited } else { wait() });
     if let Err(error) = &waited
         && !error.is_device_lost()
     {

@@ -210,19 +210,21 @@ impl Queue {
     /// Like `synchronize`, but the work has ended even when this returns an error.
     pub(crate) fn drain(&self) -> Result<()> {
         let mut refused_at = None;
-        loop {
-            match self.synchronize() {
-                // The capture may have begun between the question and the wait.
-                Err(Error::StreamCaptured {} | Error::Driver { .. })
-                    if !self.owned
-                        && refused_at.get_or_insert_with(Instant::now).elapsed()
-                            < LONGEST_CAPTURE =>
-                {
-                    std::thread::sleep(Duration::from_millis(1));
+        super::insist(|| {
+            loop {
+                match self.synchronize() {
+                    // The capture may have begun between the question and the wait.
+                    Err(Error::StreamCaptured {} | Error::Driver { .. })
+                        if !self.owned
+                            && refused_at.get_or_insert_with(Instant::now).elapsed()
+                                < LONGEST_CAPTURE =>
+                    {
+                        std::thread::sleep(Duration::from_millis(1));
+                    }
+                    waited => return waited,
                 }
-                waited => return super::insist(waited),
             }
-        }
+        })
     }
 }
 

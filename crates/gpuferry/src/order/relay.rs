@@ -43,8 +43,9 @@ impl Relay {
         bytes: usize,
         queue: impl FnMut(Range<usize>, StreamHandle) -> Result<()>,
     ) -> Result<()> {
-        self.alternate(own, bytes, queue)
-            .inspect_err(|_| drop(super::insist(self.backend.synchronize_stream(self.companion))))
+        self.alternate(own, bytes, queue).inspect_err(|_| {
+            drop(super::insist(|| self.backend.synchronize_stream(self.companion)))
+        })
     }
 
     fn alternate(

@@ -48,18 +48,13 @@ impl<'a> Chunk<'a> {
     }
 
     /// The number of rows before this chunk.
-    pub fn offset(&self) -> usize {
+    pub fn row_offset(&self) -> usize {
         self.manifest.rows.start
     }
 
-    /// The number of rows in this chunk, without its halo.
-    pub fn len(&self) -> usize {
+    /// The number of rows in this chunk, without its halo. A view's `len` counts its elements.
+    pub fn rows(&self) -> usize {
         self.manifest.rows.len()
-    }
-
-    /// Whether it has no rows, which only an empty frame's chunk does.
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
     }
 
     /// The rows that each input has before this chunk's own. See [`Pipeline::halo`](crate::Pipeline::halo).
@@ -72,7 +67,7 @@ impl<'a> Chunk<'a> {
         self.manifest.halo[1]
     }
 
-    /// The stream for this chunk's work. It is the same for every chunk of a run.
+    /// The stream for this chunk's work. It is the same for every chunk of a run on one device.
     pub fn stream(&self) -> &Stream {
         self.stream
     }

@@ -86,7 +86,8 @@ impl<'a> Flights<'a> {
         mut self,
         mut compute: impl FnMut(&Chunk<'_>) -> Result<()>,
     ) -> Result<PipelineSummary> {
-        let (mut backoff, _running) = (Backoff::new(), self.tracer.time_run(self.depth));
+        let (mut backoff, _running) =
+            (Backoff::new(), self.tracer.time_run(self.cargo.name(), self.depth));
         while self.end.is_none() || !self.flights.is_empty() {
             let advanced =
                 self.admit()? | self.launch(&mut compute)? | self.release()? | self.land()?;
@@ -172,7 +173,10 @@ impl<'a> Flights<'a> {
         if !oldest.staging_has_ended()? || !is_complete(&oldest.downloaded)? {
             return Ok(false);
         }
-        self.summary.pinning_refused |= oldest.tickets.iter().any(Ticket::pinning_refused);
+        for refused in oldest.tickets.iter().map(Ticket::refusals) {
+            self.summary.pinning_refused |= refused.pinning;
+            self.summary.threads_refused |= refused.threads;
+        }
         self.flights.pop_front();
         self.landed += 1;
         self.cargo.deliver(self.landed - 1).map(|()| true)

@@ -17,6 +17,7 @@ use crate::layout::{Layout, invalid};
 use crate::memory::DeviceBuffer;
 use crate::order::Region;
 use crate::route::RouteChoice;
+use crate::trace::FRAMES;
 use crate::transfer::{Endpoint, Source};
 
 /// Takes frames from an iterator through the device, each as one [`Chunk`] with an input and an
@@ -132,6 +133,10 @@ where
     I: Iterator<Item: AsRef<[T]>>,
     D: FnMut(I::Item, &[U]) -> Result<()>,
 {
+    fn name(&self) -> &'static str {
+        FRAMES
+    }
+
     fn load(&mut self, chunk: usize) -> Result<Option<Manifest>> {
         let Some(frame) = self.frames.next() else { return Ok(None) };
         let FramePipeline { device, layout, output_len, depth, route } = *self.settings;

@@ -13,6 +13,10 @@ use crate::transfer::staging::Pace;
 
 /// The chunks of a run. Each has a berth in device memory from its loading to its delivery.
 pub(super) trait Cargo {
+    /// What a trace calls the run.
+    fn name(&self) -> &'static str {
+        "pipeline"
+    }
     /// `None` after the last. Fewer than the run's depth are undelivered.
     fn load(&mut self, chunk: usize) -> Result<Option<Manifest>>;
     fn berth(&self, chunk: usize) -> Region<'_>;

@@ -106,7 +106,7 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Works on this range of the rows alone. The others are never written, and are read only as a
-    /// halo. [`Chunk::offset`] still counts from the operands' start.
+    /// halo. [`Chunk::row_offset`] still counts from the operands' start.
     pub fn only_rows(mut self, rows: Range<usize>) -> Self {
         self.wishes.only_rows = Some(rows);
         self

@@ -8,7 +8,7 @@ use crate::backend::Direction;
 use crate::route::Route;
 
 /// What a [`Pipeline`](crate::Pipeline) or a [`FramePipeline`](crate::FramePipeline) chose, and how long it took.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct PipelineSummary {
     /// The rows in all.
@@ -26,6 +26,8 @@ pub struct PipelineSummary {
     pub routes: Vec<Route>,
     /// Staging could not pin its slots, so the run was slower than it could be.
     pub pinning_refused: bool,
+    /// Staging could not start all of its threads, with the same effect.
+    pub threads_refused: bool,
     /// The bytes that went to the device, halos included.
     pub bytes_uploaded: usize,
     /// The bytes that came back.
@@ -44,6 +46,7 @@ impl PipelineSummary {
             device_bytes: 0,
             routes: Vec::new(),
             pinning_refused: false,
+            threads_refused: false,
             bytes_uploaded: 0,
             bytes_downloaded: 0,
             elapsed: Duration::ZERO,

@@ -5,39 +5,38 @@ use crate::backend::{Direction, SharedBackend, StreamHandle};
 use crate::route::Route;
 use crate::stream::Stream;
 use crate::trace::SpanKind;
-use crate::trace::record::{Label, Lane, StreamTimer, ThreadTimer};
+use crate::trace::record::{Label, StreamTag, StreamTimer, ThreadTimer};
 use crate::transfer::RawCopy;
 
 pub(super) struct Tracer {
     backend: SharedBackend,
     run: u64,
-    uploads: Lane,
-    compute: Lane,
-    downloads: Lane,
+    uploads: StreamTag,
+    compute: StreamTag,
+    downloads: StreamTag,
 }
 
 impl Tracer {
     pub(super) fn new(compute: &Stream) -> Self {
-        let lane = |name: &str| Lane { name: name.into(), ..compute.lane.clone() };
+        let tag = |name: &str| StreamTag { name: name.into(), ..compute.tag.clone() };
         Self {
             backend: compute.queue.backend().clone(),
-            run: compute.lane.recorder.next_number(),
-            uploads: lane("pipeline upload"),
-            compute: compute.lane.clone(),
-            downloads: lane("pipeline download"),
+            run: compute.tag.recorder.next_number(),
+            uploads: tag("pipeline upload"),
+            compute: compute.tag.clone(),
+            downloads: tag("pipeline download"),
         }
     }
 
-    pub(super) fn time_run(&self, depth: usize) -> Option<ThreadTimer> {
-        let mut label = self.compute.label(SpanKind::Pipeline, "pipeline")?;
+    pub(super) fn time_run(&self, name: &str, depth: usize) -> Option<ThreadTimer> {
+        let mut label = self.compute.label(SpanKind::Pipeline, name)?;
         (label.span.run, label.span.depth) = (Some(self.run), Some(depth));
         Some(label.time_thread())
     }
 
     pub(super) fn label(&self, chunk: usize, copy: &RawCopy, route: Route) -> Option<Box<Label>> {
-        let lane =
-            if copy.direction == Direction::Upload { &self.uploads } else { &self.downloads };
-        copy.label(lane, route, self.backend.as_ref()).map(|label| self.in_chunk(chunk, label))
+        let tag = if copy.direction == Direction::Upload { &self.uploads } else { &self.downloads };
+        copy.label(tag, route, self.backend.as_ref()).map(|label| self.in_chunk(chunk, label))
     }
 
     pub(super) fn time_fill(

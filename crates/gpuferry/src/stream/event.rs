@@ -35,7 +35,7 @@ impl Stream {
     }
 
     /// Holds this stream's later work back until `event` is complete. The host doesn't wait.
-    pub fn wait(&self, event: &Event) -> Result<()> {
+    pub fn wait_event(&self, event: &Event) -> Result<()> {
         check_same_device(self.queue.backend(), &event.backend, "event")?;
         event.backend.wait_event(self.queue.enter()?, event.handle)
     }

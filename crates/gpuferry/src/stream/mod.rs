@@ -27,7 +27,7 @@ use crate::host::pages;
 use crate::memory::{DeviceBuffer, DeviceViewMut};
 use crate::order::{Queue, Urgency};
 use crate::route::{CopyReport, RouteChoice};
-use crate::trace::record::Lane;
+use crate::trace::record::StreamTag;
 use crate::transfer::{self, Destination, Endpoint, Source, Transfer};
 
 /// A queue of work on a device. Its operations run in order; those of different streams overlap.
@@ -37,23 +37,23 @@ use crate::transfer::{self, Destination, Endpoint, Source, Transfer};
 pub struct Stream {
     pub(crate) queue: Arc<Queue>,
     device: Device,
-    pub(crate) lane: Lane,
+    pub(crate) tag: StreamTag,
     route: RouteChoice,
 }
 
 impl Stream {
     pub(crate) fn on(device: &Device, queue: Arc<Queue>, name: &str, route: RouteChoice) -> Self {
-        Self { lane: device.lane(name, &queue), queue, device: device.clone(), route }
+        Self { tag: device.tag(name, &queue), queue, device: device.clone(), route }
     }
 
     /// What reports call this stream. See [`StreamBuilder::name`].
     pub fn name(&self) -> &str {
-        &self.lane.name
+        &self.tag.name
     }
 
     /// How it is ordered against the legacy default stream.
     pub fn kind(&self) -> StreamKind {
-        self.lane.kind
+        self.tag.kind
     }
 
     /// Its kernels' priority, where lower is more urgent. `None` if the device has no priorities.
@@ -132,12 +132,12 @@ impl Stream {
         value: T,
     ) -> Result<()> {
         let _serving = self.serve();
-        transfer::fill(&self.queue, &self.lane, destination.into(), value)
+        transfer::fill(&self.queue, &self.tag, destination.into(), value)
     }
 
     /// Waits for everything that is queued on this stream.
     pub fn synchronize(&self) -> Result<()> {
-        let waiting = self.lane.time_wait("synchronize");
+        let waiting = self.tag.time_wait("synchronize");
         self.queue.synchronize()?;
         drop(waiting);
         self.device.after_wait()?;
@@ -161,7 +161,7 @@ impl Stream {
         source: &Endpoint<'a>,
         destination: &Endpoint<'a>,
     ) -> Result<Transfer<'a>> {
-        let means = self.device.means(&self.lane);
+        let means = self.device.means(&self.tag);
         Transfer::plan(source, destination, self.route, self.queue.urgency(), means)
     }
 }

@@ -10,7 +10,7 @@ use crate::error::{Error, HandoverError, Result};
 use crate::memory::Parked;
 use crate::order::Fence;
 use crate::route::CopyReport;
-use crate::trace::record::Lane;
+use crate::trace::record::StreamTag;
 use crate::transfer::{Destination, Source};
 
 /// A copy that holds its host buffer, and gives it back at its end. Any thread may poll or wait.
@@ -23,7 +23,7 @@ pub struct PendingCopy<B> {
     /// `None` if the copy ended within the call.
     fence: Option<Fence>,
     report: CopyReport,
-    lane: Lane,
+    tag: StreamTag,
 }
 
 impl Stream {
@@ -78,7 +78,7 @@ impl Stream {
     /// Queues a copy within the device, of any layout, and returns at once. Later uses of both sides
     /// come after it, as after a launch.
     #[track_caller]
-    pub fn start_copy<'a, T: Pod>(
+    pub fn queue_copy<'a, T: Pod>(
         &self,
         source: impl Source<'a, T>,
         mut destination: impl Destination<'a, T>,
@@ -87,7 +87,7 @@ impl Stream {
         let (source, destination) = (source.endpoint()?, destination.endpoint()?);
         if !(source.on_device && destination.on_device) {
             let problem = "a side is host memory; use start_upload, start_download or a scope";
-            return Err(Error::invalid("start_copy", problem));
+            return Err(Error::invalid("queue_copy", problem));
         }
         // SAFETY: there is no host memory in it.
         unsafe { self.plan(&source, &destination)?.start(&self.queue) }.map(|(report, _)| report)
@@ -106,7 +106,7 @@ impl Stream {
                 if let Some(fence) = &fence {
                     pool.keep(vec![fence.clone()], buffer.clone());
                 }
-                Ok(PendingCopy { buffer, fence, report, lane: self.lane.clone() })
+                Ok(PendingCopy { buffer, fence, report, tag: self.tag.clone() })
             }
             Err(error) => Err(HandoverError { error, buffer: Some(buffer.take()) }),
         }
@@ -122,7 +122,7 @@ impl<B> PendingCopy<B> {
 
     /// Waits for the copy, and for no later work, and gives the buffer back.
     pub fn wait(self) -> Result<B, HandoverError<B>> {
-        let _waiting = self.lane.time_wait("pending copy");
+        let _waiting = self.tag.time_wait("pending copy");
         match self
             .fence
             .as_ref()

@@ -53,7 +53,7 @@ impl Stream {
     pub fn with_raw<'a, R>(&'a self, body: impl FnOnce(&RawAccess<'a>) -> Result<R>) -> Result<R> {
         let handle = self.queue.enter()?;
         let timer =
-            self.lane.label(SpanKind::Kernel, "raw work").map(|label| label.time_stream(handle));
+            self.tag.label(SpanKind::Kernel, "raw work").map(|label| label.time_stream(handle));
         let access = RawAccess { stream: self, uses: RefCell::default(), timer: timer.into() };
         let outcome = catch_unwind(AssertUnwindSafe(|| body(&access)));
         drop(access.timer.take());

@@ -63,7 +63,7 @@ impl Stream {
         others.retain(|&other| !std::ptr::eq(other, self));
         let streams = || others.iter().copied().chain([self]);
         let drain = |stream: &Stream| {
-            let _waiting = stream.lane.time_wait("end of scope");
+            let _waiting = stream.tag.time_wait("end of scope");
             stream.queue.drain()
         };
         let mut ended = streams().map(drain).fold(Ok(()), Result::and);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::view::lanes;
+use super::lanes::lanes;
 use super::{Curve, Machine, MemoryKind, Report, Span, SpanKind, Trace, words};
 use crate::backend::StreamKind;
 use crate::error::{Error, Result};
@@ -92,7 +92,7 @@ macro_rules! details {
 }
 details! {
     of_spans {
-        stream: Option<Arc<str>>, thread: Option<Arc<str>>, bytes: usize, padding: usize,
+        stream: Option<Arc<str>>, thread: Option<Arc<str>>, bytes: usize, padding_bytes: usize,
         route: Option<Route>, memory: Option<MemoryKind>, chunk: Option<usize>,
         stream_kind: Option<StreamKind>, row_bytes: Option<usize>, copy_bytes: usize, blocking: bool,
         run: Option<u64>, depth: Option<usize>

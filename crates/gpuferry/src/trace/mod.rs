@@ -16,6 +16,7 @@
 #![forbid(unsafe_code)]
 
 mod file;
+mod lanes;
 mod link;
 pub(crate) mod record;
 mod report;
@@ -38,6 +39,9 @@ pub use self::verdict::{Cause, Verdict};
 pub use self::view::Timeline;
 use crate::info::DeviceKind;
 
+/// The name of a run whose chunks are frames, which the user cuts.
+pub(crate) const FRAMES: &str = "frames";
+
 /// What one device did during a [`Recording`]. It displays as its timeline and its verdict.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -59,16 +63,16 @@ pub struct Trace {
 #[non_exhaustive]
 pub struct Machine {
     /// The device's name.
-    pub name: String,
+    pub device_name: String,
     /// GPU or CPU.
-    pub kind: DeviceKind,
+    pub device_kind: DeviceKind,
     /// As in [`DeviceInfo`](crate::DeviceInfo).
     pub copy_engines: usize,
     /// The threads that copy for one staged transfer.
     pub workers: usize,
     /// The cores that the process may use.
     pub cores: usize,
-    /// As measured before the device's first recording.
+    /// As measured before the process's first recording on it.
     pub link: Link,
 }
 

@@ -17,8 +17,8 @@ pub(super) fn trace(spans: impl IntoIterator<Item = Span>) -> Trace {
     };
     let link = Vec::from([4 << 10, 1 << 20, 128 << 20].map(times)).try_into().unwrap();
     let machine = Machine {
-        name: "Sketch".into(),
-        kind: DeviceKind::Cuda,
+        device_name: "Sketch".into(),
+        device_kind: DeviceKind::Cuda,
         copy_engines: 2,
         workers: 14,
         cores: 16,

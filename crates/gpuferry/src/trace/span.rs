@@ -11,9 +11,7 @@ use crate::backend::StreamKind;
 use crate::route::Route;
 
 /// What a [`Span`] stands for.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum SpanKind {
@@ -111,7 +109,7 @@ pub struct Span {
     /// What it moved or filled.
     pub bytes: usize,
     /// The part of `bytes` that was the padding of a [`PitchedBuffer`](crate::PitchedBuffer).
-    pub padding: usize,
+    pub padding_bytes: usize,
     /// The route of the copy that it belongs to.
     pub route: Option<Route>,
     /// That copy's host memory.
@@ -138,7 +136,7 @@ impl Span {
     }
 
     /// By start, and one that holds another before that.
-    pub(super) fn order(&self) -> (Duration, Reverse<Duration>, SpanKind) {
-        (self.start, Reverse(self.end), self.kind)
+    pub(super) fn order(&self) -> (Duration, Reverse<Duration>, u8) {
+        (self.start, Reverse(self.end), self.kind as u8)
     }
 }

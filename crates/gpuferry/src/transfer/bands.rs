@@ -13,7 +13,7 @@ use crate::backend::{Access, Direction};
 use crate::error::Result;
 use crate::memory::Allocation;
 use crate::order::{Fence, Region};
-use crate::route::Route;
+use crate::route::{Refusals, Route};
 use crate::trace::SpanKind;
 use crate::trace::record::Label;
 
@@ -38,11 +38,11 @@ impl<'a> Bands<'a> {
         Ok(Self { transfer, copy, scratch, label })
     }
 
-    /// Returns whether pinning was refused. The copy has ended on return, with an error too.
+    /// The copy has ended on return, with an error too.
     ///
     /// # Safety
     /// Both sides are valid, and nothing conflicts with the copy during the call.
-    pub(super) unsafe fn run(&self) -> Result<bool> {
+    pub(super) unsafe fn run(&self) -> Result<Refusals> {
         let mut tickets = VecDeque::new();
         // SAFETY: the caller's promise, and the tickets and the kernels end below, or in the drops of a panic.
         let moved = unsafe {
@@ -53,19 +53,19 @@ impl<'a> Bands<'a> {
         };
         drop(tickets);
         let drained = self.transfer.means.express.drain();
-        moved.and_then(|pinning_refused| drained.map(|()| pinning_refused))
+        moved.and_then(|refused| drained.map(|()| refused))
     }
 
     /// # Safety
     /// As for `run`, until the tickets and the kernels have ended.
-    unsafe fn upload(&self, tickets: &mut VecDeque<Ticket<'a>>) -> Result<bool> {
-        let mut pinning_refused = false;
+    unsafe fn upload(&self, tickets: &mut VecDeque<Ticket<'a>>) -> Result<Refusals> {
+        let mut refused = Refusals::default();
         // SAFETY: the caller's promise. A band's kernel follows its ticket's end, and the berth's
         // next ticket follows that kernel's end.
         unsafe {
             tickets.extend((0..self.count().min(BERTHS)).map(|band| self.post(band)));
             for band in 0..self.count() {
-                pinning_refused |= wait_for_oldest(tickets)?;
+                refused.add(wait_for_oldest(tickets)?);
                 let repacked = self.repack(band)?;
                 if band + BERTHS < self.count() {
                     repacked.wait()?;
@@ -73,16 +73,16 @@ impl<'a> Bands<'a> {
                 }
             }
         }
-        Ok(pinning_refused)
+        Ok(refused)
     }
 
     /// # Safety
     /// As for `upload`.
-    unsafe fn download(&self, tickets: &mut VecDeque<Ticket<'a>>) -> Result<bool> {
-        let mut pinning_refused = false;
+    unsafe fn download(&self, tickets: &mut VecDeque<Ticket<'a>>) -> Result<Refusals> {
+        let mut refused = Refusals::default();
         for band in 0..self.count() + BERTHS {
             if band >= BERTHS {
-                pinning_refused |= wait_for_oldest(tickets)?;
+                refused.add(wait_for_oldest(tickets)?);
             }
             if band < self.count() {
                 // SAFETY: the caller's promise. The berth's last ticket has ended, and the next one
@@ -93,7 +93,7 @@ impl<'a> Bands<'a> {
                 }
             }
         }
-        Ok(pinning_refused)
+        Ok(refused)
     }
 
     fn count(&self) -> usize {
@@ -154,6 +154,6 @@ impl Drop for Bands<'_> {
     }
 }
 
-fn wait_for_oldest(tickets: &mut VecDeque<Ticket<'_>>) -> Result<bool> {
-    tickets.pop_front().map_or(Ok(false), |ticket| ticket.wait())
+fn wait_for_oldest(tickets: &mut VecDeque<Ticket<'_>>) -> Result<Refusals> {
+    tickets.pop_front().map_or(Ok(Refusals::default()), |ticket| ticket.wait())
 }

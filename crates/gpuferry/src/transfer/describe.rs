@@ -4,7 +4,7 @@
 use super::RawCopy;
 use crate::backend::{Backend, Direction, HostKind};
 use crate::route::Route;
-use crate::trace::record::{Label, Lane};
+use crate::trace::record::{Label, StreamTag};
 use crate::trace::{MemoryKind, Span, SpanKind};
 
 impl RawCopy {
@@ -12,7 +12,7 @@ impl RawCopy {
     #[inline]
     pub(crate) fn label(
         &self,
-        lane: &Lane,
+        tag: &StreamTag,
         route: Route,
         backend: &dyn Backend,
     ) -> Option<Box<Label>> {
@@ -21,7 +21,7 @@ impl RawCopy {
             Direction::Download => (SpanKind::Download, "download"),
             Direction::OnDevice => (SpanKind::DeviceCopy, "copy"),
         };
-        let mut label = lane.label(kind, name).filter(|_| self.bytes() > 0)?;
+        let mut label = tag.label(kind, name).filter(|_| self.bytes() > 0)?;
         self.describe(&mut label.span, route, backend);
         Some(label)
     }
@@ -49,7 +49,8 @@ impl RawCopy {
         let Some(host) = self.direction.host_side() else { return };
         let runs = self.block().alone(host.other()).run;
         if runs >= pitch && pitch > width {
-            (span.padding, span.row_bytes) = (self.bytes() / pitch * (pitch - width), Some(width));
+            (span.padding_bytes, span.row_bytes) =
+                (self.bytes() / pitch * (pitch - width), Some(width));
         }
     }
 }

@@ -129,7 +129,7 @@ impl<'a> Endpoint<'a> {
 /// [`Strided`](crate::Strided) or a [`Gather`](crate::Gather), or a reference to one. With the feature
 /// `ndarray`, its views and references to its arrays too.
 ///
-/// Host memory stays borrowed for `'host`. Device memory is borrowed only for the call.
+/// Host memory stays borrowed for `'host`. Device memory is borrowed only for the call. The trait is sealed.
 pub trait Source<'host, T: Pod> {
     #[doc(hidden)]
     fn endpoint(&self) -> Result<Endpoint<'_>>;
@@ -139,7 +139,7 @@ pub trait Source<'host, T: Pod> {
 /// view, a `Lent`, or a [`Strided`](crate::Strided) or a [`Scatter`](crate::Scatter), by value or by
 /// mutable reference.
 ///
-/// Host memory stays borrowed for `'host`. Device memory is borrowed only for the call.
+/// Host memory stays borrowed for `'host`. Device memory is borrowed only for the call. The trait is sealed.
 pub trait Destination<'host, T: Pod> {
     #[doc(hidden)]
     fn endpoint(&mut self) -> Result<Endpoint<'_>>;

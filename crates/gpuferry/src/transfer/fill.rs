@@ -5,11 +5,11 @@ use crate::error::Result;
 use crate::layout::Block;
 use crate::memory::DeviceViewMut;
 use crate::order::Queue;
-use crate::trace::record::Lane;
+use crate::trace::record::StreamTag;
 
 pub(crate) fn fill<T: bytemuck::Pod>(
     queue: &Queue,
-    lane: &Lane,
+    tag: &StreamTag,
     view: DeviceViewMut<'_, T>,
     value: T,
 ) -> Result<()> {
@@ -19,7 +19,7 @@ pub(crate) fn fill<T: bytemuck::Pod>(
         if region.bytes == 0 {
             return Ok(());
         }
-        let _timer = lane.fill_label(region.bytes).map(|label| label.time_stream(stream));
+        let _timer = tag.fill_label(region.bytes).map(|label| label.time_stream(stream));
         // SAFETY: the view is exclusive and holds whole elements, and the tracker orders the work.
         unsafe { repeat(backend, stream, region.address, region.bytes, value) }
     });

@@ -37,9 +37,9 @@ use crate::error::{Error, Result};
 use crate::layout::Block;
 use crate::memory::DevicePool;
 use crate::order::{Fence, Queue, Urgency, Use};
-use crate::route::{CopyReport, Route, RouteChoice};
+use crate::route::{CopyReport, Refusals, Route, RouteChoice};
 use crate::trace::SpanKind;
-use crate::trace::record::{Label, Lane, ThreadTimer};
+use crate::trace::record::{Label, StreamTag, ThreadTimer};
 
 /// What a device lends to its transfers.
 #[derive(Clone, Copy)]
@@ -49,7 +49,7 @@ pub(crate) struct Means<'a> {
     /// For short work that depends on nothing pending.
     pub(crate) express: &'a Queue,
     /// The user's stream, which may not be the one that does the work.
-    pub(crate) lane: &'a Lane,
+    pub(crate) tag: &'a StreamTag,
 }
 
 /// A checked copy.
@@ -132,7 +132,7 @@ impl<'a> Transfer<'a> {
             // SAFETY: the caller answers for host memory, and the tracker for device memory.
             unsafe { enqueue(queue, &self.copy, route, self.urgency) }
         })?;
-        Ok((CopyReport { route, bytes: self.copy.bytes(), pinning_refused: false }, Some(fence)))
+        Ok((CopyReport::new(route, self.copy.bytes(), Refusals::default()), Some(fence)))
     }
 
     fn way(&self, queue: &Queue, waiting: Waiting) -> Way {
@@ -146,7 +146,7 @@ impl<'a> Transfer<'a> {
 
     #[inline]
     fn label(&self, route: Route, queue: &Queue) -> Option<Box<Label>> {
-        let mut label = self.copy.label(self.means.lane, route, queue.backend().as_ref())?;
+        let mut label = self.copy.label(self.means.tag, route, queue.backend().as_ref())?;
         if let Some(&rows) = self.uses[0].region.tracker.rows.get() {
             self.copy.describe_padding(&mut label.span, rows);
         }
@@ -194,7 +194,7 @@ impl<'a> Transfer<'a> {
             // SAFETY: the endpoints borrow both sides for the call, and `run` waits for the copy.
             unsafe { enqueue(queue, &self.copy, route, self.urgency) }
         })?;
-        Ok(CopyReport { route, bytes: self.copy.bytes(), pinning_refused: false })
+        Ok(CopyReport::new(route, self.copy.bytes(), Refusals::default()))
     }
 
     #[inline(never)]
@@ -205,7 +205,7 @@ impl<'a> Transfer<'a> {
         self.wait_for_turn(queue)?;
         let bands = (way == Way::InBands).then(|| Bands::new(self, label.clone()));
         // SAFETY: the endpoints borrow both sides until the wait is over, and earlier work has ended.
-        let (route, pinning_refused) = unsafe {
+        let (route, refused) = unsafe {
             match bands {
                 None | Some(Err(Error::OutOfDeviceMemory { .. })) => {
                     let ticket =
@@ -215,7 +215,7 @@ impl<'a> Transfer<'a> {
                 Some(bands) => (Route::Repacked, bands?.run()?),
             }
         };
-        Ok(CopyReport { route, bytes: self.copy.bytes(), pinning_refused })
+        Ok(CopyReport::new(route, self.copy.bytes(), refused))
     }
 }
 

@@ -27,7 +27,7 @@ fn callbacks_run_between_earlier_and_later_work(rig: &Rig) -> Result<()> {
         let gate = rig.gate(stream)?;
         stream.callback(note(1))?;
         stream.callback(note(2))?;
-        other.wait(&stream.record()?)?;
+        other.wait_event(&stream.record()?)?;
         other.callback(note(3))?;
         let early: Vec<_> = told.try_iter().collect();
         assert!(!gate.open() || early.is_empty());
@@ -53,7 +53,7 @@ fn calls_from_a_callback_are_refused(rig: &Rig) -> Result<()> {
             stream.start_upload(vec![0; 9], &mut buffer).map(drop).map_err(Error::from),
             stream.scope(|_| Ok(())),
             stream.callback(|| ()),
-            stream.wait(&event),
+            stream.wait_event(&event),
             event.synchronize(),
             pending.is_complete().map(drop),
             pending.wait().map(drop).map_err(Error::from),

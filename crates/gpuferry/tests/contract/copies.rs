@@ -160,7 +160,7 @@ fn buffers_of_another_device_are_refused(rig: &Rig) -> Result<()> {
             &vec![9; len],
         );
     }
-    assert_error!(rig.stream.wait(&other.stream()?.record()?), WrongDevice);
+    assert_error!(rig.stream.wait_event(&other.stream()?.record()?), WrongDevice);
     Ok(())
 }
 

@@ -38,7 +38,7 @@ fn a_fault_in_a_pipeline_reaches_every_waiter(rig: &Rig) -> Result<()> {
                         unsafe { chunk.stream().launch(&rig.fault).grid(1).block(1).submit() }?;
                         let tell = tell.take().unwrap();
                         chunk.stream().callback(move || tell.send(()).unwrap())?;
-                        waiter.wait(&chunk.stream().record()?)?;
+                        waiter.wait_event(&chunk.stream().record()?)?;
                         pending = Some(waiter.start_download(&buffer, result.take().unwrap())?);
                         Ok(())
                     }

@@ -141,10 +141,12 @@ fn each_device_refuses_the_others_code(rig: &Rig) -> Result<()> {
 
 fn a_cubin_loads_only_whole_and_on_its_architecture(rig: &Rig) -> Result<()> {
     let cubin = include_bytes!("kernels.cubin");
+    // SAFETY: NVRTC wrote it.
+    let load = |bytes| unsafe { rig.device.load_cubin(bytes) };
     for len in (0..cubin.len()).step_by(7) {
-        assert_error!(rig.device.load_cubin(&cubin[..len]), InvalidArgument, "no whole cubin");
+        assert_error!(load(&cubin[..len]), InvalidArgument, "no whole cubin");
     }
-    let loaded = rig.device.load_cubin(cubin);
+    let loaded = load(cubin);
     match rig.device.info().compute_capability {
         None => assert_error!(loaded, Unsupported),
         Some(version) if version.major != 9 => assert_error!(loaded, Compile, "built for this GPU"),

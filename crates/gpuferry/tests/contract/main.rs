@@ -17,6 +17,7 @@ mod ordering;
 mod pipelines;
 mod placement;
 mod priorities;
+mod process;
 mod programs;
 mod races;
 mod raw;
@@ -24,6 +25,7 @@ mod registration;
 mod rig;
 mod shaped_order;
 mod shaped_pipelines;
+mod soak;
 mod streams;
 mod tracing;
 
@@ -68,8 +70,10 @@ fn main() {
         ("kernels", kernels::CASES),
         ("layouts", layouts::CASES),
         ("memory", memory::CASES),
+        ("process", process::CASES),
         ("programs", programs::CASES),
         ("registration", registration::CASES),
+        ("soak", soak::CASES),
     ];
     let gpu_only = [("foreign", foreign::CASES), ("modules", modules::CASES)];
     let devices = [

@@ -12,6 +12,7 @@ crate::cases![
     unwritten_pinned_memory_skips_the_zeroing,
     impossible_sizes_are_errors,
     pinned_sizes_are_not_rounded_up_far,
+    pinned_memory_is_the_hosts_ordinary_kind,
     the_pinned_pool_keeps_to_its_budget,
     staging_pins_only_on_need_and_within_its_share,
     dropped_device_memory_is_released,
@@ -91,9 +92,24 @@ fn impossible_sizes_are_errors(rig: &Rig) -> Result<()> {
 }
 
 fn pinned_sizes_are_not_rounded_up_far(rig: &Rig) -> Result<()> {
-    let len = 256 * MIB + 4 * KIB;
-    let _buffer = rig.device.pinned_zeros::<u8>(len)?;
-    assert!((len..len + len / 50).contains(&rig.device.memory_stats().pinned_in_use));
+    let (len, device) =
+        (1024 * MIB + 4 * KIB, rig.open(Device::builder().pinned_budget(2048 * MIB))?);
+    let _buffer = device.pinned_zeros::<u8>(len)?;
+    assert!((len..len + len / 50).contains(&device.memory_stats().pinned_in_use));
+    Ok(())
+}
+
+/// Write-combined memory, which the CPU reads slowly, would be a shared mapping of the driver's.
+fn pinned_memory_is_the_hosts_ordinary_kind(rig: &Rig) -> Result<()> {
+    let buffer = rig.device.pinned_from(&vec![1u8; 8 * MIB])?;
+    let holds_it = |line: &&str| {
+        let [start, end] = [0, 1]
+            .map(|at| usize::from_str_radix(line.split([' ', '-']).nth(at).unwrap(), 16).unwrap());
+        (start..end).contains(&buffer.as_ptr().addr())
+    };
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let mapping = maps.lines().find(holds_it).unwrap();
+    assert!(mapping.contains(" rw-p ") && !mapping.contains('/'), "{mapping}");
     Ok(())
 }
 

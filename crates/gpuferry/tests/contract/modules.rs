@@ -55,7 +55,8 @@ fn errors_hold_the_log(rig: &Rig) -> Result<()> {
     );
     assert_error!(rig.device.load_ptx("\x7fELF and no more"), Compile);
     assert_error!(rig.device.load_ptx(""), Compile);
-    assert_error!(rig.device.load_cubin(b"\x7fELF"), InvalidArgument, "4 bytes");
+    // SAFETY: it has no sections.
+    assert_error!(unsafe { rig.device.load_cubin(b"\x7fELF") }, InvalidArgument, "4 bytes");
     rig.stream.synchronize()
 }
 

@@ -206,7 +206,7 @@ fn events_order_streams_and_time_them(rig: &Rig) -> Result<()> {
     let other = rig.device.stream()?;
     let start = rig.stream.record()?;
     rig.delay(&rig.stream)?;
-    other.wait(&rig.stream.record()?)?;
+    other.wait_event(&rig.stream.record()?)?;
     let end = other.record()?;
     assert!(end.elapsed_since(&start)? >= Duration::from_millis(95));
     assert!(end.is_complete()?);

@@ -66,8 +66,8 @@ fn any_cut_of_any_memory_gives_the_whole_result(rig: &Rig) -> Result<()> {
         }
         let (mut calls, mut rows) = (0, 0);
         let summary = pipeline.run(|chunk| {
-            assert_eq!((chunk.index(), chunk.offset()), (calls, rows));
-            (calls, rows) = (calls + 1, rows + chunk.len());
+            assert_eq!((chunk.index(), chunk.row_offset()), (calls, rows));
+            (calls, rows) = (calls + 1, rows + chunk.rows());
             add.launch(chunk)?;
             rig.affine_chunk(chunk)
         })?;
@@ -131,7 +131,7 @@ fn one_direction_is_enough(rig: &Rig) -> Result<()> {
     let values = random::<u8>(9 * MIB, 3);
     let mut gathered = rig.device.zeros::<u8>(values.len())?;
     Pipeline::new(&rig.device).input(&values).run(|chunk| {
-        let part = gathered.slice_mut(chunk.offset()..chunk.offset() + chunk.len())?;
+        let part = gathered.slice_mut(chunk.row_offset()..chunk.row_offset() + chunk.rows())?;
         chunk.stream().scope(|s| s.copy(chunk.input(0)?, part)).map(drop)
     })?;
     assert_same(&rig.stream.download(&gathered)?, &values);
@@ -161,7 +161,7 @@ fn slow_kernels_and_other_streams_are_waited_for(rig: &Rig) -> Result<()> {
             |chunk| {
                 let stream = if chunk.index() % 2 == 0 { chunk.stream() } else { &rig.stream };
                 rig.delay(stream)?;
-                rig.launch_affine(stream, chunk.in_place(0)?, 3, chunk.offset())
+                rig.launch_affine(stream, chunk.in_place(0)?, 3, chunk.row_offset())
             },
         )?;
         assert_same(values, &expected);

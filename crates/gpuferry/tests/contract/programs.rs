@@ -169,11 +169,11 @@ impl<'a> Machine<'a> {
                 stream.with_raw(|raw| {
                     let x = raw.write(part)?;
                     if waits {
-                        other.wait(&stream.record()?)?;
+                        other.wait_event(&stream.record()?)?;
                     }
                     // SAFETY: it is between two waits, or else the device checks for races.
                     unsafe { rig.launch_raw_affine(other, x, range.len()) }?;
-                    stream.wait(&other.record()?)
+                    stream.wait_event(&other.record()?)
                 })
             }
         }

@@ -40,15 +40,27 @@ fn raw_write(rig: &Rig, stream: &gpuferry::Stream, x: u64, len: usize) -> Result
 
 fn a_recording_hides_no_race(rig: &Rig) -> Result<()> {
     let rig = &rig.reopen(Device::builder().check_races(true))?;
-    let (_recording, other) = (rig.device.start_trace("race")?, rig.device.stream()?);
+    let (recording, other) = (rig.device.start_trace("race")?, rig.device.stream()?);
     let (mut buffer, mut busywork) = (rig.device.zeros::<u32>(100)?, rig.device.zeros::<u32>(1)?);
     let race = race_in(rig, || {
         rig.stream.fill(&mut buffer, 1)?;
         // So many spans make the recorder read the first one's events.
         (0..5000).try_for_each(|_| other.fill(&mut busywork, 1))?;
+        recording.synchronize_timeout(Duration::MAX)?;
+        recording.snapshot()?;
         raw_write(rig, &other, buffer.device_ptr(), 100)
     });
     assert!(race.is_some());
+
+    // Nor does its end count as having returned the race.
+    let unheard = rig.reopen(Device::builder().check_races(true))?;
+    let (recording, other) = (unheard.device.start_trace("race")?, unheard.device.stream()?);
+    let buffer = unheard.device.zeros::<u32>(1)?;
+    raw_write(&unheard, &unheard.stream, buffer.device_ptr(), 1)?;
+    raw_write(&unheard, &other, buffer.device_ptr(), 1)?;
+    recording.finish()?;
+    let last = std::panic::AssertUnwindSafe((other, buffer, unheard));
+    assert!(std::panic::catch_unwind(move || drop(last)).is_err());
     Ok(())
 }
 
@@ -101,8 +113,12 @@ fn neither_timing_nor_housekeeping_hides_a_race(rig: &Rig) -> Result<()> {
 fn every_kind_of_wait_removes_the_race(rig: &Rig) -> Result<()> {
     let [other, go_between, ..] = &rig.streams()?;
     let waits: [&dyn Fn() -> Result<()>; 7] = [
-        &|| other.wait(&rig.stream.record()?),
-        &|| go_between.wait(&rig.stream.record()?).and_then(|()| other.wait(&go_between.record()?)),
+        &|| other.wait_event(&rig.stream.record()?),
+        &|| {
+            go_between
+                .wait_event(&rig.stream.record()?)
+                .and_then(|()| other.wait_event(&go_between.record()?))
+        },
         &|| rig.stream.record()?.synchronize(),
         &|| rig.stream.synchronize(),
         &|| rig.device.synchronize(),
@@ -123,7 +139,7 @@ fn every_kind_of_wait_removes_the_race(rig: &Rig) -> Result<()> {
     // An event stands for the work before it only.
     let too_early = rig.stream.record()?;
     rig.stream.fill(&mut buffer, 1)?;
-    other.wait(&too_early)?;
+    other.wait_event(&too_early)?;
     assert!(race_in(rig, || raw_write(rig, other, buffer.device_ptr(), 9)).is_some());
     Ok(())
 }

@@ -47,7 +47,7 @@ fn a_chunk_gives_its_pointers_and_its_stream(rig: &Rig) -> Result<()> {
             let (library, x) =
                 (rig.borrow(chunk.stream())?, chunk.in_place::<u32>(0)?.device_ptr());
             // SAFETY: the pipeline orders what is queued on the chunk's stream.
-            unsafe { rig.launch_raw_affine(&library, x, chunk.len()) }
+            unsafe { rig.launch_raw_affine(&library, x, chunk.rows()) }
         })?;
         assert_same(host, &expected);
     }

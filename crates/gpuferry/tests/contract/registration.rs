@@ -106,6 +106,7 @@ fn a_read_only_mapping_can_be_registered(rig: &Rig) -> Result<()> {
     let file = std::fs::File::open(std::env::current_exe().unwrap()).unwrap();
     // SAFETY: a running program's file can't be written.
     let mapping = unsafe { memmap2::Mmap::map(&file) }.unwrap();
+    assert_same(&rig.stream.download(&rig.stream.upload(&mapping[..])?)?, &mapping);
     let mut buffer = rig.device.zeros(mapping.len())?;
     match rig.stream.scope(|s| s.copy(s.register(&mapping)?, &mut buffer)) {
         // Not every system pins a file's pages.

@@ -182,7 +182,7 @@ impl Rig {
     /// Triples a chunk's first in-place operand, and adds each element's position in the whole.
     pub fn affine_chunk(&self, chunk: &Chunk<'_>) -> Result<()> {
         let x = chunk.in_place::<u32>(0)?;
-        let first = chunk.offset() * (x.len() / chunk.len());
+        let first = chunk.row_offset() * (x.len() / chunk.rows());
         self.launch_affine(chunk.stream(), x, 3, first)
     }
 }

@@ -87,9 +87,9 @@ fn a_copy_within_the_device_needs_no_scope(rig: &Rig) -> Result<()> {
     let (source, other) = (rig.stream.upload(&values)?, rig.device.stream()?);
     // SAFETY: the copy writes all of it.
     let mut result = unsafe { rig.device.unwritten(LEN) }?;
-    assert_error!(rig.stream.start_copy(&values, &mut result), InvalidArgument, "host memory");
+    assert_error!(rig.stream.queue_copy(&values, &mut result), InvalidArgument, "host memory");
     let gate = rig.gate(&rig.stream)?;
-    rig.stream.start_copy(transposed.over(&source), &mut result)?;
+    rig.stream.queue_copy(transposed.over(&source), &mut result)?;
     drop(source);
     let _successor = other.upload(&vec![0u32; LEN])?;
     gate.open();

@@ -74,8 +74,8 @@ fn scattered_operands_are_cut_anywhere(rig: &Rig) -> Result<()> {
 /// Adds the rows `reach` before and after each, or the array's first or last row where there is none.
 fn far_neighbours(add: &AddKernel<u32>, chunk: &Chunk<'_>, reach: usize) -> Result<()> {
     let (input, mut output) = (chunk.input::<u32>(0)?, chunk.output::<u32>(0)?);
-    let (row_len, own) = (output.len() / chunk.len(), chunk.halo_before());
-    let last = own + chunk.len() + chunk.halo_after() - 1;
+    let (row_len, own) = (output.len() / chunk.rows(), chunk.halo_before());
+    let last = own + chunk.rows() + chunk.halo_after() - 1;
     assert_eq!(input.len(), (last + 1) * row_len);
     let row = |index: usize| input.slice(index * row_len..(index + 1) * row_len);
     for (index, sum) in (own..).zip(output.chunks_mut(row_len)?) {
@@ -105,8 +105,8 @@ fn a_stencil_gives_its_unchunked_result(rig: &Rig) -> Result<()> {
             .chunk_rows(rng.usize(1..10))
             .depth(rng.usize(1..5))
             .run(|chunk| {
-                assert_eq!((chunk.offset(), chunk.halo_before()), (next, reach.min(next)));
-                next += chunk.len();
+                assert_eq!((chunk.row_offset(), chunk.halo_before()), (next, reach.min(next)));
+                next += chunk.rows();
                 assert_eq!(chunk.halo_after(), reach.min(rows - next));
                 far_neighbours(&add, chunk, reach)
             })?;
@@ -173,7 +173,7 @@ fn frames_come_back_in_order_from_a_source_that_is_held_back(rig: &Rig) -> Resul
             (seed < count).then(|| random::<u32>(4 * KIB, seed))
         });
         let compute = |chunk: &Chunk<'_>| {
-            assert_eq!((chunk.offset(), chunk.len()), (chunk.index() * 4 * KIB, 4 * KIB));
+            assert_eq!((chunk.row_offset(), chunk.rows()), (chunk.index() * 4 * KIB, 4 * KIB));
             if chunk.index() == 1 {
                 rig.delay(chunk.stream())?;
             }

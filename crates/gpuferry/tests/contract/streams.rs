@@ -151,7 +151,7 @@ fn a_per_thread_stream_refuses_other_threads(rig: &Rig) -> Result<()> {
             stream.with_raw(|_| Ok(())),
             stream.callback(|| ()),
             stream.record().map(drop),
-            stream.wait(&event),
+            stream.wait_event(&event),
             stream.is_idle().map(drop),
             stream.synchronize(),
         ];
@@ -190,7 +190,7 @@ fn a_borrowed_handle_keeps_its_kind_and_its_stream(rig: &Rig) -> Result<()> {
 fn waits_and_queries_do_not_hold_up_the_host(rig: &Rig) -> Result<()> {
     let waiter = rig.device.stream()?;
     let gate = rig.gate(&rig.stream)?;
-    waiter.wait(&rig.stream.record()?)?;
+    waiter.wait_event(&rig.stream.record()?)?;
     let waited = waiter.record()?;
     let answers = [waited.is_complete()?, waiter.is_idle()?, rig.stream.is_idle()?];
     assert!(!gate.open() || answers == [false; 3]);

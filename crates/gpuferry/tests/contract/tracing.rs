@@ -13,6 +13,7 @@ crate::cases![
     a_stream_that_is_held_up_shows_its_wait,
     a_pipeline_shows_each_stage_of_each_chunk,
     another_librarys_work_counts_as_a_kernel,
+    a_closures_later_work_is_charged_to_no_copy,
     only_padding_that_moves_is_counted,
     a_recording_keeps_its_latest_spans,
     recordings_overlap_and_see_only_their_own_time,
@@ -171,10 +172,33 @@ fn another_librarys_work_counts_as_a_kernel(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
+fn a_closures_later_work_is_charged_to_no_copy(rig: &Rig) -> Result<()> {
+    let (mut values, mut zeros) = (rig.device.pinned_zeros::<u32>(2)?, [0u8; 2]);
+    let pipeline =
+        Pipeline::new(&rig.device).in_place(&mut values).output(&mut zeros).chunk_rows(1);
+    let compute = |chunk: &gpuferry::Chunk<'_>| {
+        rig.affine_chunk(chunk)?;
+        chunk.stream().callback(|| std::thread::sleep(Duration::from_millis(30)))
+    };
+    let trace = record(rig, || pipeline.run(compute).map(drop))?;
+    let rests =
+        of_kind(&trace, SpanKind::StreamWait).into_iter().filter(|span| &*span.name == "closure");
+    let rests = Vec::from_iter(rests.filter(|span| span.duration() > Duration::from_millis(29)));
+    let first_of = |kind, chunk| {
+        of_kind(&trace, kind).into_iter().find(|span| span.chunk == Some(chunk)).unwrap().start
+    };
+    assert!(
+        rests.len() == 2
+            && rests[0].end <= first_of(SpanKind::Download, 0).min(first_of(SpanKind::Fill, 1)),
+        "{trace:#?}"
+    );
+    Ok(())
+}
+
 fn only_padding_that_moves_is_counted(rig: &Rig) -> Result<()> {
     let image = rig.device.pitched_zeros::<u32>([4 * KIB, 25])?;
     let padding = |trace: Trace| {
-        of_kind(&trace, SpanKind::Download).iter().map(|span| span.padding).sum::<usize>()
+        of_kind(&trace, SpanKind::Download).iter().map(|span| span.padding_bytes).sum::<usize>()
     };
     assert_eq!(padding(record(rig, || rig.stream.download(&image).map(drop))?), 0);
     let moved = padding(record(rig, || rig.stream.download(image.padded()).map(drop))?);
@@ -184,7 +208,7 @@ fn only_padding_that_moves_is_counted(rig: &Rig) -> Result<()> {
 
 fn a_recording_keeps_its_latest_spans(rig: &Rig) -> Result<()> {
     let (mut buffer, recording) =
-        (rig.device.zeros::<u8>(3000)?, rig.device.start_trace("bounded")?.most_spans(100));
+        (rig.device.zeros::<u8>(3000)?, rig.device.start_trace("bounded")?.max_spans(100));
     for len in 1..=3000 {
         rig.stream.copy(&vec![0; len], buffer.slice_mut(..len)?)?;
     }

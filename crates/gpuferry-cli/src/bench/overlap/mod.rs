@@ -1,14 +1,12 @@
 //! `gpuferry bench overlap`: how close a pipeline comes to the floor of its work.
 
-mod job;
 mod sweep;
-pub(super) mod verdicts;
 
 use anyhow::Result;
 use gpuferry::Device;
 use gpuferry::trace::MemoryKind::{self, Ordinary, Pinned};
 
-use self::job::Job;
+use super::job::Job;
 use super::sheet::Sheet;
 use super::{GIB, MIB, size_name};
 use crate::measure::{Sample, Timing, contest, ratio, traced};

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::MEMORIES;
-use super::job::Job;
+use crate::bench::job::Job;
 use crate::bench::sheet::Sheet;
 use crate::bench::{MIB, size_name};
 use crate::measure::{contest, milliseconds, ratio};

@@ -105,6 +105,7 @@ impl Cpu {
         stream: StreamHandle,
         action: impl FnOnce(&mut Streams, usize) -> R,
     ) -> Result<R> {
+        self.monitor.home.check()?;
         let mut streams = self.streams.lock();
         let id = streams.resolve(stream)?;
         Ok(action(&mut streams, id))
@@ -155,6 +156,7 @@ impl Cpu {
 
     fn wait_for(&self, marks: &[Arc<Mark>]) -> Result<()> {
         callback::forbid()?;
+        self.monitor.home.check()?;
         self.streams.lock().demand(marks);
         for mark in marks {
             mark.passed.wait();
@@ -164,7 +166,8 @@ impl Cpu {
     }
 
     fn query(&self, marks: &[Arc<Mark>]) -> Result<bool> {
-        let shuffler = self.streams.lock().shuffler();
+        self.monitor.home.check()?;
+        let shuffler = self.streams.lock().shuffler().filter(|_| !callback::is_observing());
         let has_passed = |mark: &Arc<Mark>| {
             let now = || mark.passed.get().is_some();
             shuffler.as_ref().map_or_else(now, |shuffler| shuffler.query(mark.step, now))
@@ -180,7 +183,7 @@ impl Cpu {
 impl Drop for Cpu {
     fn drop(&mut self) {
         let streams = self.streams.get_mut();
-        if streams.checks_races() {
+        if streams.checks_races() && self.monitor.home.is_here() {
             let (ends, monitor) = (streams.ends(|_| true), self.monitor.clone());
             streams.demand(&ends);
             callback::tear_down(move || {

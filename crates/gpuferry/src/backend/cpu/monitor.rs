@@ -13,6 +13,7 @@ use super::history::{Actor, History};
 use crate::backend::{Access, callback};
 use crate::error::{Error, Result};
 use crate::host::backoff;
+use crate::host::process::Home;
 
 /// A kernel may be waiting for a program that has moved on.
 const LONGEST_LAST_WAIT: Duration = Duration::from_secs(10);
@@ -23,6 +24,7 @@ pub(super) struct Monitor {
     /// Whether a call has returned the fault.
     told: AtomicBool,
     history: Mutex<History>,
+    pub(super) home: Home,
 }
 
 impl Monitor {
@@ -31,8 +33,9 @@ impl Monitor {
     }
 
     pub(super) fn check(&self) -> Result<()> {
+        self.home.check()?;
         let Some(fault) = self.fault.get() else { return Ok(()) };
-        self.told.fetch_or(!callback::is_tearing_down(), Ordering::Relaxed);
+        self.told.fetch_or(!callback::is_unheard(), Ordering::Relaxed);
         Err(fault.clone())
     }
 

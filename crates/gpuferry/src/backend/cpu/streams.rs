@@ -16,6 +16,7 @@ use super::thread::{self, Mark, Task, Work};
 use crate::backend::origin::Origin;
 use crate::backend::{
     DEFAULT_STREAM_TRAITS, LEGACY_NAME, PER_THREAD_NAME, StreamHandle, StreamKey, StreamTraits,
+    callback,
 };
 use crate::error::{Error, Result};
 
@@ -233,7 +234,7 @@ impl Streams {
 
     /// Says that the host has seen these marks passed.
     pub(super) fn learn(&mut self, marks: &[Arc<Mark>]) {
-        if let Some(host) = &mut self.host {
+        if let Some(host) = self.host.as_mut().filter(|_| !callback::is_observing()) {
             marks.iter().for_each(|mark| host.join(&mark.clock));
         }
     }

@@ -74,9 +74,9 @@ impl Allocator {
                 cuMemAllocFromPoolAsync(&mut address, bytes, pool.handle, pool.stream)
             )
         }?;
-        self.count(pool, |live| live + bytes)?;
-        self.settle()?;
-        Ok(address)
+        let settled = self.count(pool, |live| live + bytes).and_then(|()| self.settle());
+        // SAFETY: nobody has seen the address.
+        settled.map(|()| address).inspect_err(|_| drop(unsafe { self.free(address, bytes) }))
     }
 
     /// # Safety
@@ -87,13 +87,12 @@ impl Allocator {
             return unsafe { call!(self.driver, cuMemFree_v2(address)) };
         };
         // SAFETY: the caller's promise.
-        unsafe { call!(self.driver, cuMemFreeAsync(address, pool.stream)) }?;
+        let freed = unsafe { call!(self.driver, cuMemFreeAsync(address, pool.stream)) };
         // Unmapping takes over a millisecond a gigabyte, so the free is completed under the old
         // threshold. The driver unmaps in the next `settle`, or when somebody needs the memory.
-        self.settle()?;
-        self.count(pool, |live| live - bytes)?;
+        let freed = freed.and_then(|()| self.settle()).and(self.count(pool, |live| live - bytes));
         pool.unsettled_frees.store(true, Ordering::Release);
-        Ok(())
+        freed
     }
 
     pub(super) fn has_unsettled_frees(&self) -> bool {

@@ -7,6 +7,7 @@ use libloading::Library;
 
 use super::table::{self, Driver, Status};
 use crate::error::{Error, Result};
+use crate::host::process::Home;
 use crate::info::Version;
 
 const LIBRARY: &str = "libcuda.so.1";
@@ -24,11 +25,11 @@ pub(super) use call;
 impl Driver {
     /// The initialised driver. It is never unloaded.
     pub(super) fn get() -> Result<&'static Self> {
-        static DRIVER: OnceLock<Result<Driver, String>> = OnceLock::new();
-        DRIVER
-            .get_or_init(Self::start)
-            .as_ref()
-            .map_err(|reason| Error::NoGpu { reason: reason.clone() })
+        static DRIVER: OnceLock<(Result<Driver, String>, Home)> = OnceLock::new();
+        match DRIVER.get_or_init(|| (Self::start(), Home::default())) {
+            (Ok(driver), home) => home.check().map(|()| driver),
+            (Err(reason), _) => Err(Error::NoGpu { reason: reason.clone() }),
+        }
     }
 
     fn start() -> Result<Self, String> {

@@ -36,6 +36,7 @@ use crate::layout::Block;
 /// driver may not be called once the process is exiting.
 pub(crate) fn open(ordinal: usize) -> Result<SharedBackend> {
     static OPEN: Mutex<BTreeMap<usize, SharedBackend>> = Mutex::new(BTreeMap::new());
+    device_count()?;
     let mut open = OPEN.lock();
     if let Some(backend) = open.get(&ordinal) {
         return Ok(backend.clone());

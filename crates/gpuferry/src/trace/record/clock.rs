@@ -38,7 +38,7 @@ impl Stamps {
         let spare = self.spare.lock().pop();
         let event = spare.map_or_else(|| self.backend.create_event(true), Ok)?;
         let stamp = Stamp { event, stamps: self.clone() };
-        self.backend.record_event(event, stream).map(|()| stamp)
+        callback::observe(|| self.backend.record_event(event, stream)).map(|()| stamp)
     }
 }
 
@@ -52,17 +52,12 @@ impl Drop for Stamps {
 }
 
 impl Stamp {
-    /// It tells the race checker nothing, or recording would hide races.
-    pub(super) fn peek(&self) -> Result<bool> {
-        self.stamps.backend.peek_event(self.event)
-    }
-
     pub(super) fn query(&self) -> Result<bool> {
-        self.stamps.backend.query_event(self.event)
+        callback::observe(|| self.stamps.backend.query_event(self.event))
     }
 
     pub(super) fn wait(&self) -> Result<()> {
-        self.stamps.backend.synchronize_event(self.event)
+        callback::observe(|| self.stamps.backend.synchronize_event(self.event))
     }
 }
 

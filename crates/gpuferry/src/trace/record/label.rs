@@ -26,13 +26,13 @@ struct Chunk {
 
 /// A stream, as spans name it.
 #[derive(Clone)]
-pub(crate) struct Lane {
+pub(crate) struct StreamTag {
     pub(crate) recorder: Arc<Recorder>,
     pub(crate) name: Arc<str>,
     pub(crate) kind: StreamKind,
 }
 
-impl Lane {
+impl StreamTag {
     #[inline]
     pub(crate) fn label(&self, kind: SpanKind, name: &str) -> Option<Box<Label>> {
         self.recorder.is_on().then(|| Label::new(&self.recorder, kind, name, Some(self)))
@@ -68,15 +68,20 @@ pub(crate) struct Label {
 
 impl Label {
     #[cold]
-    fn new(recorder: &Arc<Recorder>, kind: SpanKind, name: &str, lane: Option<&Lane>) -> Box<Self> {
+    fn new(
+        recorder: &Arc<Recorder>,
+        kind: SpanKind,
+        name: &str,
+        tag: Option<&StreamTag>,
+    ) -> Box<Self> {
         let chunk = CHUNK.get();
         let has_kernel = |chunk: Chunk| chunk.has_kernel || kind == SpanKind::Kernel;
         CHUNK.set(chunk.map(|chunk| Chunk { has_kernel: has_kernel(chunk), ..chunk }));
         let span = Span {
             kind,
             name: name.into(),
-            stream: lane.map(|lane| lane.name.clone()),
-            stream_kind: lane.map(|lane| lane.kind),
+            stream: tag.map(|tag| tag.name.clone()),
+            stream_kind: tag.map(|tag| tag.kind),
             run: chunk.and_then(|chunk| chunk.run),
             chunk: chunk.and_then(|chunk| chunk.index),
             ..Span::default()
@@ -87,8 +92,8 @@ impl Label {
     /// The label of a step that handles `bytes` of this one's.
     pub(crate) fn part(&self, kind: SpanKind, bytes: usize) -> Box<Self> {
         let share = bytes as f64 / self.span.bytes.max(1) as f64;
-        let padding = (self.span.padding as f64 * share) as usize;
-        let span = Span { kind, bytes, padding, ..self.span.clone() };
+        let padding = (self.span.padding_bytes as f64 * share) as usize;
+        let span = Span { kind, bytes, padding_bytes: padding, ..self.span.clone() };
         Box::new(Self { recorder: self.recorder.clone(), span })
     }
 
@@ -129,6 +134,7 @@ impl Label {
 
     /// Runs a pipeline's closure, whose calls then belong to this label's chunk. If they include no
     /// kernel, another library does the work, and all that the stream does meanwhile counts as one.
+    /// Otherwise what it does after them counts as a wait.
     pub(crate) fn time_closure<R>(
         self: Box<Self>,
         stream: StreamHandle,
@@ -144,7 +150,11 @@ impl Label {
         let mut on_stream = self.part(SpanKind::Kernel, 0).time_following(stream);
         let (_restore, _on_thread) = (Restore(CHUNK.replace(Some(chunk))), self.time_thread());
         let value = body();
-        on_stream.0.take_if(|_| CHUNK.get().is_some_and(|chunk| chunk.has_kernel));
+        if let Some(begun) =
+            on_stream.0.as_mut().filter(|_| CHUNK.get().is_some_and(|chunk| chunk.has_kernel))
+        {
+            begun.entry.span.kind = SpanKind::StreamWait;
+        }
         value
     }
 }

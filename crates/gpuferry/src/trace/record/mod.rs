@@ -11,14 +11,18 @@ mod tape;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
-pub(crate) use self::label::{Label, Lane, StreamTimer, ThreadTimer};
+pub(crate) use self::label::{Label, StreamTag, StreamTimer, ThreadTimer};
 pub(crate) use self::recorder::Recorder;
 #[cfg(doc)]
 use self::tape::Tape;
 use super::{Machine, Trace};
 use crate::backend::callback;
 use crate::error::Result;
+use crate::host::backoff;
+
+const MOST_SPANS: usize = 250_000;
 
 /// A trace in the making, from [`Device::start_trace`](crate::Device::start_trace). Dropping it
 /// discards the spans.
@@ -31,21 +35,14 @@ pub struct Recording {
 }
 
 impl Recording {
-    /// How many spans a recording keeps by default. They take under 100 MB.
-    pub const MOST_SPANS: usize = 250_000;
-
     pub(crate) fn start(recorder: &Arc<Recorder>, name: String, machine: Machine) -> Result<Self> {
-        Ok(Self {
-            tape: recorder.add_tape(Self::MOST_SPANS)?,
-            recorder: recorder.clone(),
-            name,
-            machine,
-        })
+        Ok(Self { tape: recorder.add_tape(MOST_SPANS)?, recorder: recorder.clone(), name, machine })
     }
 
-    /// Keeps only the latest `count` spans.
-    pub fn most_spans(self, count: usize) -> Self {
-        self.recorder.limit_tape(self.tape, count);
+    /// Keeps only the latest `count` spans; by default 250,000, which take about 100 MB.
+    pub fn max_spans(self, count: usize) -> Self {
+        let (recorder, tape) = (self.recorder.clone(), self.tape);
+        callback::release(move || recorder.limit_tape(tape, count));
         self
     }
 
@@ -56,11 +53,22 @@ impl Recording {
         Ok(tape.into_trace(self.name.clone(), self.machine.clone()))
     }
 
+    /// Waits for at most `timeout` for the recorded work that is still queued, and returns whether
+    /// it has ended. With a snapshot after it, this is a `finish` that can be given up.
+    pub fn synchronize_timeout(&self, timeout: Duration) -> Result<bool> {
+        callback::forbid()?;
+        let mut ends = self.recorder.pending_ends(self.tape);
+        Ok(backoff::poll(timeout, || {
+            while ends.pop_if(|end| end.query().unwrap_or(true)).is_some() {}
+            ends.is_empty()
+        }))
+    }
+
     /// Waits for the recorded work that is still queued, and ends the recording. If the device was
     /// lost, the trace has what was known by then.
     pub fn finish(self) -> Result<Trace> {
         callback::forbid()?;
-        self.recorder.wait_for_tape(self.tape);
+        let _ = self.recorder.pending_ends(self.tape).iter().try_for_each(|end| end.wait());
         self.snapshot()
     }
 }

@@ -6,13 +6,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
 use super::clock::{Anchor, Clock, Stamp, Stamps};
-use super::tape::{Entry, Tape};
-use crate::backend::SharedBackend;
+use super::tape::{Entry, Snapshot, Tape};
+use crate::backend::{SharedBackend, callback};
 use crate::error::Result;
 use crate::host::backoff::BusyMutex;
 
 /// Up to this many spans are left for the recording's end, where reading them costs the work nothing.
 const LEAST_READ_EARLY: usize = 2048;
+const READ_AT_ONCE: usize = 64;
 /// Each holds two events.
 const MOST_PENDING: usize = 32_768;
 
@@ -50,9 +51,10 @@ impl Recorder {
         })
     }
 
+    /// It is off for a callback, which a driver call under the lock may be waiting for.
     #[inline]
     pub(super) fn is_on(&self) -> bool {
-        self.is_on.load(Ordering::Relaxed)
+        self.is_on.load(Ordering::Relaxed) && callback::forbid().is_ok()
     }
 
     /// One that no tape or run has had.
@@ -60,17 +62,24 @@ impl Recorder {
         self.numbers.fetch_add(1, Ordering::Relaxed)
     }
 
-    pub(super) fn add_tape(&self, most_spans: usize) -> Result<u64> {
-        let (clock, number) = (Clock::new(&self.stamps)?, self.next_number());
+    pub(super) fn add_tape(&self, max_spans: usize) -> Result<u64> {
+        let is_first = self.state.lock().clock.is_none();
+        let (clock, number) =
+            (is_first.then(|| Clock::new(&self.stamps)).transpose()?, self.next_number());
         let mut state = self.state.lock();
-        state.clock.get_or_insert(clock);
-        state.tapes.insert(number, Tape::new(most_spans));
+        state.clock = state.clock.take().or(clock);
+        if state.clock.is_none() {
+            // The other recording has ended meanwhile.
+            drop(state);
+            return self.add_tape(max_spans);
+        }
+        state.tapes.insert(number, Tape::new(max_spans));
         self.is_on.store(true, Ordering::Relaxed);
         Ok(number)
     }
 
-    pub(super) fn limit_tape(&self, tape: u64, most_spans: usize) {
-        self.state.lock().tapes.entry(tape).and_modify(|tape| tape.limit(most_spans));
+    pub(super) fn limit_tape(&self, tape: u64, max_spans: usize) {
+        self.state.lock().tapes.entry(tape).and_modify(|tape| tape.limit(max_spans));
     }
 
     pub(super) fn remove_tape(&self, tape: u64) {
@@ -82,19 +91,17 @@ impl Recorder {
         }
     }
 
-    pub(super) fn wait_for_tape(&self, tape: u64) {
-        let state = self.state.lock();
-        let ends = Vec::from_iter(state.pending_for(tape).map(|pending| pending.end.clone()));
-        drop(state);
-        let _ = ends.iter().try_for_each(|end| end.wait());
+    /// The events at the ends of a tape's work that may still be queued.
+    pub(super) fn pending_ends(&self, tape: u64) -> Vec<Arc<Stamp>> {
+        self.state.lock().pending_for(tape).map(|pending| pending.end.clone()).collect()
     }
 
-    pub(super) fn copy_tape(&self, tape: u64) -> Tape {
-        let mut state = self.state.lock();
-        state.read(usize::MAX, Stamp::query);
-        let mut copy = state.tapes[&tape].clone();
-        copy.dropped += state.pending_for(tape).count();
-        copy
+    pub(super) fn copy_tape(&self, tape: u64) -> Snapshot {
+        // Other threads get the lock in between.
+        let batches = self.state.lock().pending.len().div_ceil(READ_AT_ONCE);
+        (0..batches).for_each(|_| self.state.lock().read(READ_AT_ONCE));
+        let state = self.state.lock();
+        state.tapes[&tape].snapshot(state.pending_for(tape).count())
     }
 
     /// `None` once the last recording has ended.
@@ -103,7 +110,7 @@ impl Recorder {
     }
 
     pub(super) fn file(&self, entry: Entry) {
-        self.state.lock().file(&entry);
+        self.state.lock().file(entry);
     }
 
     /// Takes work on a stream, or just when it was queued if it could not be timed. The thread has
@@ -111,7 +118,7 @@ impl Recorder {
     pub(super) fn hold(&self, work: Result<Pending, Instant>, since: Instant) {
         let mut state = self.state.lock();
         if state.pending.len() >= LEAST_READ_EARLY {
-            state.read(2, Stamp::peek);
+            state.read(2);
         }
         match work {
             Ok(mut pending) if state.clock.is_some() && state.pending.len() < MOST_PENDING => {
@@ -130,18 +137,19 @@ impl State {
 
     /// Looks at the `count` oldest. Those that still run go to the back, so that a stalled stream
     /// doesn't keep the others' events.
-    fn read(&mut self, count: usize, has_passed: fn(&Stamp) -> Result<bool>) {
+    fn read(&mut self, count: usize) {
         for _ in 0..count.min(self.pending.len()) {
             let Some(mut pending) = self.pending.pop_front() else { return };
-            match has_passed(&pending.end) {
+            match pending.end.query() {
                 Ok(false) => self.pending.push_back(pending),
-                Ok(true) if pending.read_times().is_ok() => self.file(&pending.entry),
+                Ok(true) if pending.read_times().is_ok() => self.file(pending.entry),
                 _ => self.lose(pending.entry.queued),
             }
         }
     }
 
-    fn file(&mut self, entry: &Entry) {
+    fn file(&mut self, entry: Entry) {
+        let entry = Arc::new(entry);
         let tapes = self.tapes.values_mut().filter(|tape| tape.covers(entry.queued));
         tapes.for_each(|tape| tape.push(entry.clone()));
     }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::trace::{Machine, Span, SpanKind, Trace};
@@ -20,49 +21,65 @@ pub(super) struct Entry {
     pub(super) overhead: Duration,
 }
 
-#[derive(Clone)]
 pub(super) struct Tape {
     began: Instant,
-    most_spans: usize,
+    max_spans: usize,
     /// By start and by arrival, since the device's spans arrive long after the host's.
-    entries: BTreeMap<(Instant, u64), Box<Entry>>,
+    entries: BTreeMap<(Instant, u64), Arc<Entry>>,
     arrived: u64,
     pub(super) dropped: usize,
 }
 
 impl Tape {
-    pub(super) fn new(most_spans: usize) -> Self {
-        Self { began: Instant::now(), most_spans, entries: BTreeMap::new(), arrived: 0, dropped: 0 }
+    pub(super) fn new(max_spans: usize) -> Self {
+        Self { began: Instant::now(), max_spans, entries: BTreeMap::new(), arrived: 0, dropped: 0 }
     }
 
     pub(super) fn covers(&self, queued: Instant) -> bool {
         queued >= self.began
     }
 
-    pub(super) fn push(&mut self, entry: Entry) {
+    pub(super) fn push(&mut self, entry: Arc<Entry>) {
         self.arrived += 1;
-        self.entries.insert((entry.time.start, self.arrived), Box::new(entry));
-        self.limit(self.most_spans);
+        self.entries.insert((entry.time.start, self.arrived), entry);
+        self.limit(self.max_spans);
     }
 
-    pub(super) fn limit(&mut self, most_spans: usize) {
-        self.most_spans = most_spans;
-        while self.entries.len() > most_spans {
+    pub(super) fn limit(&mut self, max_spans: usize) {
+        self.max_spans = max_spans;
+        while self.entries.len() > max_spans {
             self.entries.pop_first();
             self.dropped += 1;
         }
     }
 
+    pub(super) fn snapshot(&self, unfinished: usize) -> Snapshot {
+        let entries = self.entries.values().cloned().collect();
+        Snapshot { entries, max_spans: self.max_spans, dropped: self.dropped + unfinished }
+    }
+}
+
+/// A tape's content at one moment, which can be worked on without the recorder's lock.
+pub(super) struct Snapshot {
+    entries: Vec<Arc<Entry>>,
+    max_spans: usize,
+    dropped: usize,
+}
+
+impl Snapshot {
     pub(super) fn into_trace(self, name: String, machine: Machine) -> Trace {
-        let mut entries = Vec::from_iter(self.entries.into_values().map(|entry| *entry));
+        let mut entries = Vec::from_iter(self.entries.into_iter().map(Arc::unwrap_or_clone));
+        let overhead = entries.iter().map(|entry| entry.overhead).sum();
         infer_starts(&mut entries);
+        entries.retain(|Entry { span, time, .. }| {
+            span.kind != SpanKind::StreamWait || time.end > time.start + LEAST_STREAM_WAIT
+        });
         entries.extend(stream_waits(&entries));
         entries.sort_by_key(|entry| entry.time.start);
-        let cut = entries.len().saturating_sub(self.most_spans);
+        let cut = entries.len().saturating_sub(self.max_spans);
         entries.drain(..cut);
 
-        let zero = entries.first().map_or(self.began, |first| first.time.start);
-        let overhead = entries.iter().map(|entry| entry.overhead).sum();
+        let zero = entries.first().map_or_else(Instant::now, |first| first.time.start);
         let timed = |Entry { span, time, .. }| Span {
             start: time.start - zero,
             end: time.end - zero,
@@ -84,17 +101,16 @@ fn infer_starts(entries: &mut [Entry]) {
         let (stage, run) = match span.kind {
             SpanKind::Upload => (0, None),
             SpanKind::Download => (2, None),
-            kind if kind.computes() => (1, span.run),
+            kind if kind.computes() || kind == SpanKind::StreamWait => (1, span.run),
             _ => continue,
         };
         let chunk = span.run.zip(span.chunk);
         if *follows {
             let end_of = |chunk: Option<_>, stage: usize| chunks.get(&chunk?)?[stage];
-            // What a closure queues has its own starts, so it is in no line.
-            let earlier = chunk.and_then(|(run, index)| Some((run, index.checked_sub(1)?)));
-            let after_closure = end_of(earlier.filter(|_| stage == 1), 1);
-            let fed = (0..stage).map(|before| end_of(chunk, before)).max().flatten();
-            let ready = lines.insert((stage, run), time.end).max(fed).max(after_closure);
+            // The rest of a closure's work comes after that closure's kernels too.
+            let stages = stage + usize::from(span.kind == SpanKind::StreamWait);
+            let fed = (0..stages).map(|before| end_of(chunk, before)).max().flatten();
+            let ready = lines.insert((stage, run), time.end).max(fed);
             time.start = ready.map_or(time.start, |ready| ready.max(time.start));
         }
         if let Some(chunk) = chunk {
@@ -105,7 +121,8 @@ fn infer_starts(entries: &mut [Entry]) {
 
 /// Timing each wait would take two more events, and would miss those that CUDA makes by itself.
 fn stream_waits(entries: &[Entry]) -> Vec<Entry> {
-    let is_work = |entry: &&Entry| entry.span.kind.computes() || entry.span.kind.crosses_link();
+    let is_work =
+        |entry: &&Entry| !entry.span.kind.is_on_thread() && !entry.span.kind.is_host_copy();
     let mut work = Vec::from_iter(entries.iter().filter(is_work));
     work.sort_by_key(|entry| entry.time.start);
     let (mut ends, mut waits) = (HashMap::new(), Vec::new());

@@ -91,11 +91,12 @@ pub(super) fn small_copies(case: &Case<'_>) -> Option<Diagnosis> {
 }
 
 pub(super) fn padding(case: &Case<'_>) -> Option<Diagnosis> {
-    let concerned = |span: &Span| moves_bytes(span) && span.padding > 0;
+    let concerned = |span: &Span| moves_bytes(span) && span.padding_bytes > 0;
     let work = case.work.only(concerned);
-    let (padding, times) = (work.total(|span| span.padding as f64), work.times());
+    let (padding, times) = (work.total(|span| span.padding_bytes as f64), work.times());
     let as_rows = |span: &Span| {
-        span.bytes.saturating_sub(span.padding) as f64 / row_share(span.row_bytes, memory(span))
+        span.bytes.saturating_sub(span.padding_bytes) as f64
+            / row_share(span.row_bytes, memory(span))
     };
     (padding > 0.0).then(|| Diagnosis {
         cause: Cause::Padding,
@@ -117,7 +118,7 @@ pub(super) fn padding(case: &Case<'_>) -> Option<Diagnosis> {
 
 pub(super) fn narrow_rows(case: &Case<'_>) -> Option<Diagnosis> {
     let concerned = |span: &Span| {
-        let is_narrow = span.padding == 0 && span.row_bytes.is_some_and(|row| row < WIDE_ROW);
+        let is_narrow = span.padding_bytes == 0 && span.row_bytes.is_some_and(|row| row < WIDE_ROW);
         moves_bytes(span)
             && is_narrow
             && span.copy_bytes >= SMALL

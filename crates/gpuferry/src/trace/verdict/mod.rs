@@ -211,7 +211,7 @@ impl<'a> Case<'a> {
     /// The least time for the useful bytes in each direction alone.
     fn link_times(&self) -> [f64; 2] {
         let rate = |span: &Span| self.machine.link.rate(way(span), MemoryKind::Pinned);
-        self.work.each_way(|span| span.bytes.saturating_sub(span.padding) as f64 / rate(span))
+        self.work.each_way(|span| span.bytes.saturating_sub(span.padding_bytes) as f64 / rate(span))
     }
 
     /// The link may have been faster than when it was measured.

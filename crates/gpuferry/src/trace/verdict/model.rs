@@ -85,7 +85,7 @@ pub(super) fn row_share(row_bytes: Option<usize>, memory: MemoryKind) -> f64 {
 impl Machine {
     /// A span's bytes in their present shape, as part of a long copy from this kind of memory.
     pub(super) fn steady_time(&self, span: &Span, memory: MemoryKind) -> f64 {
-        let share = row_share(span.row_bytes.filter(|_| span.padding == 0), memory);
+        let share = row_share(span.row_bytes.filter(|_| span.padding_bytes == 0), memory);
         span.bytes as f64 / (self.link.rate(way(span), memory) * share)
     }
 

@@ -9,7 +9,7 @@ use crate::backend::StreamKind;
 use crate::route::Route;
 use crate::trace::link::{DOWN, UP};
 use crate::trace::words::{count, percent, size, time};
-use crate::trace::{MemoryKind, Span, SpanKind};
+use crate::trace::{FRAMES, MemoryKind, Span, SpanKind};
 
 /// The most that a chunk's own calls can be blamed for.
 const MOST_CHUNK_COST: f64 = 60e-6;
@@ -125,7 +125,11 @@ fn run(case: &Case<'_>, all: &Work<'_>) -> Option<Diagnosis> {
     }
     let chunk = size((work.bytes() / chunks as f64).round());
     let resize =
-        format!("Use about {:.0} chunks, or leave their size to gpuferry.", best.best_chunks());
+        if all.0.iter().any(|span| span.kind == SpanKind::Pipeline && &*span.name == FRAMES) {
+            format!("Join or split the frames, so that there are about {:.0}.", best.best_chunks())
+        } else {
+            format!("Use about {:.0} chunks, or leave their size to gpuferry.", best.best_chunks())
+        };
     let depth =
         all.0.iter().find_map(|span| span.depth).filter(|&depth| depth < LEAST_DEPTH.min(chunks));
     let fault = |cause, finding, advice, most: f64| Diagnosis {

@@ -166,7 +166,7 @@ fn small_copies_are_not_blamed_for_the_cost_of_recording_them() {
 #[test]
 fn padding_counts_only_where_rows_would_be_faster() {
     let padded = |width: usize| Span {
-        padding: 20 * MS / 512 * (512 - width),
+        padding_bytes: 20 * MS / 512 * (512 - width),
         row_bytes: Some(width),
         ..span(Upload, "a", 0.0, 20.0)
     };
@@ -189,6 +189,14 @@ fn chunks_can_be_too_few_or_too_many() {
         TooFewChunks,
         2.3,
         "depth",
+    );
+    let frames =
+        Span { run: Some(1), name: "frames".into(), ..span(Pipeline, "compute", 0.0, 40.0) };
+    assert_verdict(
+        &trace(pipeline(2, 10.0, [10.0; 3]).into_iter().chain([frames])),
+        TooFewChunks,
+        1.5,
+        "split the frames",
     );
     let tiny = each(pipeline(4000, 0.025, [0.005; 3]), |span| with_bytes(span.bytes / 5, span));
     assert_verdict(&trace(tiny), TooManyChunks, 18.0, "4000 chunks");

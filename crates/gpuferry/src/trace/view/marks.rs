@@ -65,7 +65,8 @@ impl Mark {
             first.chunk.map(|chunk| format!("chunk {chunk}")),
             first.route.map(|route| format!("{route} route")),
             first.memory.map(|memory| format!("{memory} memory")),
-            (first.padding > 0).then(|| format!("{} of padding", size(first.padding as f64))),
+            (first.padding_bytes > 0)
+                .then(|| format!("{} of padding", size(first.padding_bytes as f64))),
         ];
         lines.push(Vec::from_iter(traits.into_iter().flatten()).join(", "));
         let density = if spans.len() > 1 {

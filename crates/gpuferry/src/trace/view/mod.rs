@@ -5,9 +5,10 @@ mod marks;
 mod page;
 mod terminal;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 pub use self::terminal::Timeline;
+use super::lanes::{Lane, lanes};
 use super::words::{count, percent, plain, rate, time};
 use super::{Span, SpanKind, Trace, Verdict};
 use crate::info::DeviceKind;
@@ -15,47 +16,10 @@ use crate::info::DeviceKind;
 /// Further lanes are drawn as one.
 const MOST_LANES: usize = 24;
 
-/// A row of a timeline.
-pub(super) struct Lane<'a> {
-    pub(super) name: String,
-    pub(super) spans: Vec<&'a Span>,
-}
-
-/// In the order in which the data passes them, after the threads. There are at most `most`.
-pub(super) fn lanes(trace: &Trace, most: usize) -> Vec<Lane<'_>> {
-    let (mut positions, mut lanes) = (HashMap::new(), Vec::new());
-    for span in &trace.spans {
-        let (group, name) = match span.kind {
-            kind if kind.is_on_thread() => (0, span.thread.as_deref().unwrap_or_default()),
-            SpanKind::HostCopyUp => (1, "workers, up"),
-            SpanKind::HostCopyDown => (3, "workers, down"),
-            _ => (2, span.stream.as_deref().unwrap_or_default()),
-        };
-        let position = *positions.entry((group, name)).or_insert_with(|| {
-            let name = if group == 0 { format!("thread {name}") } else { name.into() };
-            lanes.push((group, Lane { name: plain(&name), spans: Vec::new() }));
-            lanes.len() - 1
-        });
-        lanes[position].1.spans.push(span);
-    }
-    // A stream may be waiting before the work that feeds it has begun.
-    let first_work = |lane: &Lane<'_>| {
-        lane.spans.iter().find(|span| span.kind != SpanKind::StreamWait).map(|span| span.start)
-    };
-    lanes.sort_by_cached_key(|(group, lane)| (*group, first_work(lane)));
-    let mut lanes = Vec::from_iter(lanes.into_iter().map(|(_, lane)| lane));
-    if lanes.len() > most {
-        let rest = lanes.split_off(most - 1);
-        let name = count(rest.len(), "more lane");
-        lanes.push(Lane { name, spans: rest.into_iter().flat_map(|lane| lane.spans).collect() });
-    }
-    lanes
-}
-
-/// The kinds that a legend has to explain, in order.
+/// Those that occur, in the order of drawing.
 fn kinds<'a>(spans: impl IntoIterator<Item = &'a Span>) -> Vec<SpanKind> {
-    let kinds = std::collections::BTreeSet::from_iter(spans.into_iter().map(|span| span.kind));
-    kinds.into_iter().collect()
+    let kinds = BTreeMap::from_iter(spans.into_iter().map(|span| (span.kind as u8, span.kind)));
+    kinds.into_values().collect()
 }
 
 /// Each meaning once, the device's work first.
@@ -92,13 +56,13 @@ fn subtitle(trace: &Trace) -> String {
     let mut text = format!(
         "{} on {}, {}",
         time(trace.elapsed().as_secs_f64()),
-        plain(&machine.name),
+        plain(&machine.device_name),
         count(trace.spans.len(), "span")
     );
     if trace.dropped > 0 {
         text += &format!(" ({} older or unfinished ones left out)", trace.dropped);
     }
-    if machine.kind == DeviceKind::Cpu {
+    if machine.device_kind == DeviceKind::Cpu {
         text += "; these timings are the CPU's, not a GPU's";
     }
     text

@@ -15,4 +15,4 @@ function show({ target, clientX, clientY }) {
 
 addEventListener("pointermove", show);
 addEventListener("pointerdown", show);
-addEventListener("scroll", () => (box.hidden = true));
+for (const scrolling of ["wheel", "pointercancel"]) addEventListener(scrolling, () => (box.hidden = true));

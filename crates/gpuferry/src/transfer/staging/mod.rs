@@ -35,6 +35,7 @@ use crate::backend::SharedBackend;
 use crate::error::Result;
 use crate::host::backoff::Backoff;
 use crate::order::Urgency;
+use crate::route::Refusals;
 use crate::trace::record::Label;
 use crate::transfer::RawCopy;
 
@@ -49,6 +50,7 @@ pub(crate) struct Stager {
 /// The owner's hold on a job. Dropping it cancels what has not begun, and waits for the rest.
 pub(crate) struct Ticket<'a> {
     job: Arc<Job>,
+    threads_refused: bool,
     stager: &'a Stager,
 }
 
@@ -76,7 +78,7 @@ impl Stager {
         self.reserved_bytes
     }
 
-    /// The bytes that are pinned, and how often pinning was refused.
+    /// The bytes that are pinned, and how often pinning or a thread was refused.
     pub(crate) fn usage(&self) -> (usize, usize) {
         let Usage { pinned_slots, refusals } = &*self.usage;
         (pinned_slots.load(Ordering::Relaxed) * self.slot_bytes, refusals.load(Ordering::Relaxed))
@@ -97,9 +99,10 @@ impl Stager {
         let slicing = Slicing::new(&copy, pace, urgency, self.workers(), self.slot_bytes);
         // SAFETY: the caller's promise, and the ticket's drop waits for the job's end.
         let job = Arc::new(unsafe { Job::new(copy, slicing, label) });
-        let ticket = Ticket { job: job.clone(), stager: self };
+        let mut ticket = Ticket { job: job.clone(), threads_refused: false, stager: self };
         self.engine.admit(job);
-        self.workers.start(slicing.helpers);
+        ticket.threads_refused = !self.workers.start(slicing.helpers);
+        self.usage.refusals.fetch_add(ticket.threads_refused.into(), Ordering::Relaxed);
         self.engine.board.rouse(slicing.helpers);
         ticket
     }
@@ -124,16 +127,19 @@ impl Ticket<'_> {
         self.job.outcome().map_or(Ok(false), |outcome| outcome.clone().map(|_| true))
     }
 
-    pub(crate) fn pinning_refused(&self) -> bool {
-        matches!(self.job.outcome(), Some(Ok(true)))
+    pub(crate) fn refusals(&self) -> Refusals {
+        Refusals {
+            pinning: matches!(self.job.outcome(), Some(Ok(true))),
+            threads: self.threads_refused,
+        }
     }
 
-    /// Works until the copy has ended, and returns whether pinning was refused.
-    pub(crate) fn wait(&self) -> Result<bool> {
+    /// Works until the copy has ended.
+    pub(crate) fn wait(&self) -> Result<Refusals> {
         let mut backoff = Backoff::new();
         loop {
             if let Some(outcome) = self.job.outcome() {
-                return outcome.clone();
+                return outcome.clone().map(|_| self.refusals());
             }
             if self.stager.assist(true) {
                 backoff = Backoff::new();

@@ -1,11 +1,17 @@
 //! Staging under limits that only a made-up device can impose.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use crate::backend::cpu::{self, Cpu};
 use crate::{Device, DeviceInfo, Error, Pipeline, Route};
 
 const MIB: usize = 1 << 20;
+
+thread_local! {
+    /// The stack of the workers that this thread starts.
+    pub(super) static WORKER_STACK: Cell<usize> = const { Cell::new(2 * MIB) };
+}
 
 fn device(info: DeviceInfo, pin_limit: usize, workers: usize) -> Device {
     Device::builder()
@@ -62,4 +68,19 @@ fn a_pipeline_fits_what_is_free_of_a_small_device() {
         .run(|chunk| copy.launch(chunk))
         .unwrap();
     assert!(summary.device_bytes <= MIB && copied == values);
+}
+
+#[test]
+fn a_worker_that_cannot_start_is_reported_and_tried_again() {
+    let (device, mut values) = (device(cpu::describe(), usize::MAX, 2), random(9 * MIB));
+    let (stream, mut buffer) = (device.stream().unwrap(), device.zeros(values.len()).unwrap());
+    for (stack, is_refused) in [(1 << 60, device.workers() > 1), (2 * MIB, false)] {
+        WORKER_STACK.set(stack);
+        values.reverse();
+        let report = stream.copy(&values, &mut buffer).unwrap();
+        let summary = Pipeline::new(&device).in_place(&mut values).run(|_| Ok(())).unwrap();
+        assert_eq!([report.threads_refused, summary.threads_refused], [is_refused; 2]);
+        assert!(stream.download(&buffer).unwrap() == values);
+    }
+    assert_eq!(device.memory_stats().staging_refusals > 0, device.workers() > 1);
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::engine::Engine;
+use crate::host::process::Home;
 use crate::host::{backoff, numa};
 
 /// Long enough to see the next slot arrive, which is sooner than a sleeper could wake.
@@ -18,17 +19,24 @@ pub(super) struct Workers {
     engine: Arc<Engine>,
     numa_node: Option<usize>,
     closing: Arc<AtomicBool>,
+    home: Home,
     /// In the order of their seats.
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
 impl Workers {
     pub(super) fn new(engine: Arc<Engine>, numa_node: Option<usize>) -> Self {
-        Self { engine, numa_node, closing: Arc::default(), threads: Mutex::default() }
+        Self {
+            engine,
+            numa_node,
+            closing: Arc::default(),
+            home: Home::default(),
+            threads: Mutex::default(),
+        }
     }
 
-    /// If the system refuses a thread, the waiting threads do its share.
-    pub(super) fn start(&self, wanted: usize) {
+    /// If the system refuses a thread, the waiting threads do its share, and this returns false.
+    pub(super) fn start(&self, wanted: usize) -> bool {
         let mut threads = self.threads.lock();
         for seat in threads.len()..wanted {
             let (engine, closing, node) =
@@ -37,16 +45,21 @@ impl Workers {
                 numa::settle_thread(node, engine.board.seats());
                 serve(&engine, seat, &closing);
             };
-            match std::thread::Builder::new().name(format!("gpuferry-{seat}")).spawn(run) {
-                Ok(thread) => threads.push(thread),
-                Err(_) => break,
-            }
+            let builder = std::thread::Builder::new().name(format!("gpuferry-{seat}"));
+            #[cfg(test)]
+            let builder = builder.stack_size(super::tests::WORKER_STACK.get());
+            let Ok(thread) = builder.spawn(run) else { return false };
+            threads.push(thread);
         }
+        true
     }
 }
 
 impl Drop for Workers {
     fn drop(&mut self) {
+        if !self.home.is_here() {
+            return std::mem::forget(std::mem::take(self.threads.get_mut()));
+        }
         self.closing.store(true, Ordering::SeqCst);
         self.engine.board.rouse(self.engine.board.seats());
         for thread in self.threads.get_mut().drain(..) {

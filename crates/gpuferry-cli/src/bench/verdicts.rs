@@ -117,7 +117,10 @@ fn examine(
     let mut result = sheet.result(name, &timings[0]);
     result.verified = check;
     let result = result.with("fault", fault.to_string()).with("cause", verdict.cause.to_string());
-    sheet.report.results.push(result.with("promised_gain", verdict.gain).with("gain", gained));
+    sheet
+        .report
+        .results
+        .push(result.with("promised_gain", verdict.gain).with("measured_gain", gained));
     sheet.report.recorded.traces.push(trace);
     if !sheet.quick {
         let error = if verdict.cause == fault {

@@ -1,0 +1,43 @@
+//! The process's forks and its exit.
+
+use std::sync::Once;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::error::{Error, Result};
+
+/// The number of forks that led to this process.
+static FORKS: AtomicUsize = AtomicUsize::new(0);
+
+/// The process in which something was made. A forked child has none of its threads, nor its driver.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Home(usize);
+
+impl Default for Home {
+    fn default() -> Self {
+        static WATCH: Once = Once::new();
+        extern "C" fn in_child() {
+            FORKS.fetch_add(1, Ordering::Relaxed);
+        }
+        // SAFETY: the handler only counts, which is safe after a fork.
+        WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+}
+
+impl Home {
+    #[inline]
+    pub(crate) fn is_here(self) -> bool {
+        self.0 == FORKS.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn check(self) -> Result<()> {
+        if self.is_here() { Ok(()) } else { Err(Error::Forked {}) }
+    }
+}
+
+/// Handlers run in the reverse order of these calls, unless the process is killed or aborts.
+pub(crate) fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: it only notes the function, which is part of this program.
+    unsafe { libc::atexit(handler) };
+}

@@ -1,0 +1,130 @@
+//! Programs that use each kind of call, and check their bytes. Each calls `step` where a user's code runs.
+
+use crate::{
+    AddKernel, CopyKernel, Device, FramePipeline, Gather, Layout, Pipeline, Priority, Result,
+    RouteChoice, Scatter,
+};
+
+/// With the budget that the tests give, staging takes five slots for this many words.
+const LEN: usize = 80_000;
+
+pub(super) type Program = fn(&Device, &dyn Fn()) -> Result<()>;
+
+pub(super) const PROGRAMS: [(&str, Program); 9] = [
+    ("blocking", blocking),
+    ("shaped", shaped),
+    ("scoped", scoped),
+    ("sliced", sliced),
+    ("handed over", handed_over),
+    ("events", events),
+    ("pipeline", pipeline),
+    ("frames", frames),
+    ("traced", |device, step| {
+        let recording = device.start_trace("faulty")?;
+        pipeline(device, step).and(recording.finish().map(drop))
+    }),
+];
+
+fn words(len: usize) -> Vec<u32> {
+    (1..=len as u32).collect()
+}
+
+fn blocking(device: &Device, _: &dyn Fn()) -> Result<()> {
+    let values = words(LEN);
+    let stream = device.stream_builder().route(RouteChoice::Staged).blocking(true).build()?;
+    let (uploaded, mut copied) = (stream.upload(&values)?, device.zeros(LEN)?);
+    stream.copy(&uploaded, &mut copied)?;
+    assert!(stream.download(&copied)? == values);
+    let small = device.stream()?;
+    assert_eq!(small.download(&small.upload(&values[..9])?)?, values[..9]);
+    Ok(())
+}
+
+fn shaped(device: &Device, _: &dyn Fn()) -> Result<()> {
+    let (values, turned) = (words(LEN), Layout::contiguous([400, 200])?.transpose());
+    let (stream, mut buffer) =
+        (device.stream_builder().route(RouteChoice::Repacked).build()?, device.zeros(LEN)?);
+    for source in [&values[..], &device.pinned_from(&values)?] {
+        let mut back = vec![0; LEN];
+        stream.copy(turned.over(source), &mut buffer)?;
+        stream.copy(&buffer, turned.over(&mut back))?;
+        assert!(back == values);
+    }
+    let mut back = vec![0; LEN];
+    stream.copy(Gather::new(values.chunks(999)), &mut buffer)?;
+    stream.copy(&buffer, Scatter::new(back.chunks_mut(777)))?;
+    assert!(back == values);
+    Ok(())
+}
+
+fn scoped(device: &Device, step: &dyn Fn()) -> Result<()> {
+    let (values, mut back, mut buffer) =
+        (words(LEN), device.pinned_zeros(LEN)?, device.zeros(LEN)?);
+    let (first, second) = (device.stream()?, device.stream()?);
+    first.scope(|s| {
+        s.copy(s.register(&values)?, &mut buffer)?;
+        step();
+        s.on(&second).copy(&buffer, &s.lend(&mut back))?;
+        step();
+        Ok(())
+    })?;
+    assert!(*back == values);
+    Ok(())
+}
+
+/// An urgent stream makes the bulk copy take turns with a companion.
+fn sliced(device: &Device, step: &dyn Fn()) -> Result<()> {
+    let (_urgent, stream) =
+        (device.stream_builder().priority(Priority::High).build()?, device.stream()?);
+    let (mut values, mut buffer) = (device.pinned_zeros::<u8>(17 << 20)?, device.zeros(17 << 20)?);
+    values[(17 << 20) - 1] = 7;
+    stream.scope(|s| s.copy(&values, &mut buffer).map(|_| step()))?;
+    assert_eq!(stream.download(buffer.slice((17 << 20) - 1..)?)?, [7]);
+    Ok(())
+}
+
+fn handed_over(device: &Device, _: &dyn Fn()) -> Result<()> {
+    let (stream, mut buffer) = (device.stream()?, device.zeros(LEN)?);
+    drop(stream.start_upload(device.register(words(LEN))?, &mut buffer)?);
+    let download = stream.start_download(&buffer, device.pinned_zeros(LEN)?)?;
+    download.is_complete()?;
+    assert!(*download.wait()? == words(LEN));
+    Ok(())
+}
+
+fn events(device: &Device, step: &dyn Fn()) -> Result<()> {
+    let (first, second, mut buffer) =
+        (device.stream()?, device.stream()?, device.zeros::<[u8; 3]>(5)?);
+    let start = first.record()?;
+    first.fill(&mut buffer, [1, 2, 3])?;
+    first.callback(|| ())?;
+    second.wait_event(&first.record()?)?;
+    second.with_raw(|raw| raw.read(&buffer).map(|_| step()))?;
+    device.record()?.elapsed_since(&start)?;
+    second.is_idle()?;
+    assert_eq!(second.download(&buffer)?, [[1, 2, 3]; 5]);
+    device.free_memory().and_then(|_| device.trim())
+}
+
+/// It has a staged and a pinned operand in each direction.
+fn pipeline(device: &Device, step: &dyn Fn()) -> Result<()> {
+    let (values, add) = (words(LEN), AddKernel::<u32>::new(device)?);
+    let (pinned, mut kept, mut sums) =
+        (device.pinned_from(&values)?, device.pinned_from(&values)?, vec![0u32; LEN]);
+    let pipeline =
+        Pipeline::new(device).input(&values).input(&pinned).output(&mut sums).in_place(&mut kept);
+    pipeline.chunk_rows(LEN / 4).depth(3).run(|chunk| add.launch(chunk).map(|()| step()))?;
+    assert!(sums.iter().zip(&values).all(|(sum, value)| *sum == 2 * value) && *kept == values);
+    Ok(())
+}
+
+fn frames(device: &Device, step: &dyn Fn()) -> Result<()> {
+    let (copy, frames) = (CopyKernel::new(device)?, (1..=4).map(|frame| words(frame * LEN / 8)));
+    let deliver = |frame: Vec<u32>, result: &[u32]| {
+        assert!(frame == result);
+        step();
+        Ok(())
+    };
+    let compute = |chunk: &crate::Chunk<'_>| copy.launch(chunk).map(|()| step());
+    FramePipeline::new(device).depth(2).run(frames.inspect(|_| step()), compute, deliver).map(drop)
+}

@@ -1,0 +1,88 @@
+//! Forks and exits.
+
+use std::time::{Duration, Instant};
+
+use gpuferry::{Device, DeviceSelector, Error, Pipeline, Result};
+
+use crate::rig::{MIB, Rig, assert_error, assert_same, is_alone, random};
+
+crate::cases![a_forked_child_gets_errors_and_may_drop_anything, an_exit_with_pending_work_is_quiet];
+
+fn a_forked_child_gets_errors_and_may_drop_anything(rig: &Rig) -> Result<()> {
+    // Another case's thread could be holding a lock at the fork.
+    if !is_alone() {
+        let (succeeded, output) = rig.run_alone(&[]);
+        assert!(succeeded && output.contains("1 passed"), "{output}");
+        return Ok(());
+    }
+    let (own, mut values) = (rig.reopen(Device::builder())?, random::<u8>(9 * MIB, 1));
+    let (buffer, recording) = (own.stream.upload(&values)?, own.device.start_trace("fork")?);
+    let pinned =
+        own.stream.start_download(&buffer, own.device.pinned_zeros(values.len())?)?.wait()?;
+    own.delay(&own.stream)?;
+    let (event, pending) = (
+        own.stream.record()?,
+        own.stream.start_download(&buffer, own.device.pinned_zeros(values.len())?)?,
+    );
+    std::thread::sleep(Duration::from_millis(20));
+
+    // SAFETY: the other threads are asleep or in a kernel, and the child ends in `_exit`.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let in_child = move || {
+            assert_same(&pinned, &values);
+            assert_error!(own.stream.download(&buffer), Forked, "spawn");
+            assert_error!(own.stream.upload(&values), Forked);
+            assert_error!(own.stream.scope(|_| Ok(())), Forked);
+            assert_error!(own.device.synchronize(), Forked);
+            assert_error!(event.synchronize(), Forked);
+            assert_error!(pending.wait().map_err(Error::from), Forked);
+            assert_error!(Pipeline::new(&own.device).in_place(&mut values).run(|_| Ok(())), Forked);
+            if let Some(ordinal) = own.device.info().ordinal {
+                assert_error!(Device::cuda(ordinal), Forked);
+            }
+            drop((recording.finish(), buffer, pinned, event, own));
+            let fresh = Device::builder().open(DeviceSelector::Cpu).unwrap().stream().unwrap();
+            assert_same(&fresh.download(&fresh.upload(&values).unwrap()).unwrap(), &values);
+        };
+        let failed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(in_child)).is_err();
+        // SAFETY: it takes a number and doesn't return.
+        unsafe { libc::_exit(failed.into()) };
+    }
+    let (mut status, started) = (-1, Instant::now());
+    // SAFETY: the process is our child, and the call writes one integer.
+    while unsafe { libc::waitpid(child, &mut status, libc::WNOHANG) } == 0 {
+        if started.elapsed() > Duration::from_secs(30) {
+            // SAFETY: as above.
+            unsafe { libc::kill(child, libc::SIGKILL) };
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    assert_eq!(status, 0);
+    assert_same(&pending.wait()?, &values);
+    Ok(())
+}
+
+fn an_exit_with_pending_work_is_quiet(rig: &Rig) -> Result<()> {
+    if is_alone() {
+        let mut buffer = rig.stream.upload(&vec![1u8; 3 * MIB])?;
+        let _under_way = rig.stream.start_download(&buffer, rig.device.pinned_zeros(3 * MIB)?)?;
+        rig.delay(&rig.stream)?;
+        let _waiting =
+            rig.stream.start_upload(rig.device.register(vec![2; 3 * MIB])?, &mut buffer)?;
+        rig.stream.callback(|| ())?;
+        print!("leaving");
+        std::process::exit(0);
+    }
+    std::thread::scope(|scope| {
+        for _ in 0..10 {
+            scope.spawn(|| {
+                for _ in 0..10 {
+                    let (succeeded, output) = rig.run_alone(&[]);
+                    assert!(succeeded && output.ends_with("leaving"), "{output}");
+                }
+            });
+        }
+    });
+    Ok(())
+}

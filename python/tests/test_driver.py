@@ -1,0 +1,171 @@
+"""Missing, old and failing drivers, and the fallbacks for CUDA 12.0, with a fake driver."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rig import MIB, random, run_alone, run_command
+
+HERE = Path(__file__).parent
+HEADERS = Path(sysconfig.get_path("purelib"), "nvidia/cuda_runtime/include")
+
+pytestmark = [
+    pytest.mark.cpu,
+    pytest.mark.skipif(not (HEADERS / "cuda.h").exists(), reason="needs scripts/requirements.txt"),
+]
+
+
+@pytest.fixture(scope="module")
+def drivers(tmp_path_factory):
+    """The variables that load each kind of driver."""
+    folders = {kind: tmp_path_factory.mktemp(kind) for kind in ["12.0", "11.1", "broken"]}
+    for kind, flags in [("12.0", []), ("11.1", ["-DBEFORE_POOLS"])]:
+        build = ["cc", "-shared", "-fPIC", "-O1", "-Wall", "-Werror", f"-I{HEADERS}", *flags]
+        library = folders[kind] / "libcuda.so.1"
+        subprocess.run([*build, HERE / "fake_driver.c", "-o", library], check=True)
+    (folders["broken"] / "libcuda.so.1").write_text("no library")
+    rest = os.environ.get("LD_LIBRARY_PATH", "")
+    return {
+        kind: {"LD_LIBRARY_PATH": f"{folder}:{rest}".rstrip(":"), "GPUFERRY_DEVICE": "0"}
+        for kind, folder in folders.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "variables", "words"),
+    [
+        ("broken", {}, ["did not load", "install NVIDIA driver 525"]),
+        ("11.1", {}, ["too old", "cuMemPoolCreate", "install NVIDIA driver 525"]),
+        ("12.0", {"FAKE_VERSION": "11080"}, ["CUDA 11.8 only", "install NVIDIA driver 525"]),
+        ("12.0", {"FAKE_INIT": "34"}, ["stub", "LD_LIBRARY_PATH"]),
+        ("12.0", {"FAKE_INIT": "100"}, ["sees no GPU", "CUDA_VISIBLE_DEVICES"]),
+        ("12.0", {"FAKE_INIT": "803"}, ["did not start", "803", "nvidia-smi"]),
+        ("12.0", {"GPUFERRY_DEVICE": "cuda:1"}, ["no GPU 1", "1 visible", "choose one"]),
+    ],
+)
+def test_a_gpu_that_cannot_be_had_says_why_and_what_to_do(drivers, kind, variables, words):
+    variables = drivers[kind] | variables
+    ended = run_command("vecadd", "--n", "1", **variables)
+    raised, _ = run_alone(
+        """
+        try:
+            gpuferry.to_device(np.ones(1))
+        except gpuferry.NoDeviceError as error:
+            print(error)
+        """,
+        **variables,
+    )
+    assert ended.returncode == 1 and all(word in ended.stderr and word in raised for word in words)
+    if variables["GPUFERRY_DEVICE"] == "0":
+        ended = run_command("vecadd", "--n", "1", **variables | {"GPUFERRY_DEVICE": "auto"})
+        assert ended.returncode == 0 and "CPU device" in ended.stderr and words[0] in ended.stderr
+
+
+def test_a_missing_nvrtc_says_what_to_do(drivers, tmp_path):
+    np.save(tmp_path / "a.npy", np.ones(3))
+    (tmp_path / "k.cu").write_text("__global__ void k() {}")
+    variables = drivers["12.0"] | {"GPUFERRY_NVRTC": "/nowhere/libnvrtc.so"}
+    ended = run_command("run", "k.cu", "a.npy", "-o", "b.npy", cwd=tmp_path, **variables)
+    assert ended.returncode == 1
+    assert all(word in ended.stderr for word in ["/nowhere", "install the CUDA toolkit", "PTX"])
+
+
+@pytest.mark.parametrize("lacking", [{}, {"FAKE_NO_POOLS": "1"}, {"FAKE_PIN_LIMIT": "0"}], ids=str)
+def test_the_command_runs_a_kernel_on_cuda_12_0(drivers, tmp_path, lacking):
+    x = random((300, 30_001), "u2")
+    np.save(tmp_path / "a.npy", x)
+    line = ["run", "copy", "a.npy", "-o", "b.npy", "--json", "--timeline"]
+    ended = run_command(*line, cwd=tmp_path, **drivers["12.0"] | lacking)
+    assert json.loads(ended.stdout)["device"]["driver_version"] == "12.0", ended.stderr
+    assert np.array_equal(np.load(tmp_path / "b.npy"), x)
+
+
+@pytest.mark.parametrize("lacking", [{}, {"FAKE_NO_POOLS": "1"}], ids=str)
+def test_any_layout_moves_on_cuda_12_0(drivers, lacking):
+    cases = ["test_transfer.py", "test_chunks.py", "test_devices.py"]
+    chosen = "(any_ or files_buffers or trimmed) and not (torch or cupy or jax)"
+    pytest_there = [sys.executable, "-m", "pytest", "-q", "-k", chosen, *cases]
+    variables = os.environ | drivers["12.0"] | lacking
+    ended = subprocess.run(pytest_there, cwd=HERE, env=variables, capture_output=True, text=True)
+    assert ended.returncode == 0 and " passed" in ended.stdout, ended.stdout + ended.stderr
+
+
+@pytest.mark.parametrize(
+    "lacking",
+    [{"FAKE_PIN_LIMIT": str(16 * MIB)}, {"FAKE_PIN_LIMIT": "0"}, {"RUST_MIN_STACK": str(1 << 60)}],
+    ids=str,
+)
+def test_without_pinning_or_threads_a_gibibyte_arrives_and_that_is_reported(drivers, lacking):
+    if "RUST_MIN_STACK" in lacking and len(os.sched_getaffinity(0)) == 1:
+        pytest.skip("one core needs no thread")
+    code = """
+        x = np.arange(1 << 27)
+        d = gpuferry.to_device(x)
+        x[:] = 0
+        gpuferry.to_host(d, out=x)
+        for start in range(0, len(x), 1 << 20):
+            assert (x[start : start + (1 << 20)] == np.arange(start, start + (1 << 20))).all()
+        assert d.device.memory_stats().staging_refusals > 0
+    """
+    assert run_alone(code, **drivers["12.0"] | lacking) == ("", "")
+
+
+def test_without_threads_the_cpu_device_says_so():
+    ended = run_command("vecadd", "--device", "cpu", RUST_MIN_STACK=str(1 << 60))
+    assert ended.returncode == 1 and "thread limit" in ended.stderr
+
+
+def test_each_driver_call_may_fail_in_turn(drivers):
+    code = """
+        import ctypes, gc, itertools
+        driver = ctypes.CDLL("libcuda.so.1")
+        driver.fake_held.restype = ctypes.c_size_t
+        driver.fake_calls_to_failure.restype = ctypes.c_long
+        device = gpuferry.Device(workers=1, pinned_budget=8 << 20)
+        gpuferry.set_device(device)
+        x = np.arange(1 << 17, dtype=np.uint32).reshape(256, -1)
+
+        def program():
+            assert (gpuferry.to_host(gpuferry.to_device([x, x[:4, :9]]))[0] == x).all()
+            assert (gpuferry.map_chunks(lambda part: part, x, chunk=100) == x).all()
+            assert all((gpuferry.to_host(each) == x).all() for each in gpuferry.prefetch([x, x]))
+
+        errors = 0
+        for call in itertools.count(1):
+            driver.fake_fail_at(call)
+            try:
+                program()
+            except gpuferry.Error:
+                errors += 1
+            if driver.fake_calls_to_failure() > 0:
+                break
+            program()
+            gc.collect(0), device.trim()
+            assert device.memory_stats().device_in_use == 0, call
+            assert driver.fake_held(1) == driver.fake_held(2) == 0, call
+        print(errors)
+    """
+    errors, noise = run_alone(code, **drivers["12.0"])
+    assert int(errors) > 50 and noise == ""
+
+
+def test_a_forked_child_is_refused_the_driver(drivers):
+    code = """
+        import os, warnings
+        warnings.simplefilter("ignore")
+        d = gpuferry.to_device(np.ones(1 << 20))
+        if os.fork() == 0:
+            try:
+                gpuferry.Device(0, workers=1)
+            except gpuferry.ForkError as error:
+                print(error)
+        else:
+            os.wait()
+    """
+    assert "spawn" in run_alone(code, **drivers["12.0"])[0]
