@@ -17,6 +17,12 @@ EARLIER = b"an earlier output"
 NAMED_TEMPORARY = "mount -t tmpfs none /proc"
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu_device(monkeypatch):
+    """A driver needs the /proc that some cases hide."""
+    monkeypatch.setenv("GPUFERRY_DEVICE", "cpu")
+
+
 def isolated(setup):
     """A command line that goes on in a mount namespace of its own, after `setup`."""
     line = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{setup} && exec "$@"', "sh"]

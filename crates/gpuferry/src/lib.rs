@@ -76,3 +76,7 @@ struct LayoutsPage;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/tracing.md")]
 struct TracingPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/guide.md")]
+struct GuidePage;

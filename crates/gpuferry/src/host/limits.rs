@@ -7,6 +7,12 @@ pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
+/// The size of the last-level cache, where the system tells.
+pub(crate) fn last_cache() -> Option<usize> {
+    let size = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index3/size").ok()?;
+    size.trim().strip_suffix('K')?.parse::<usize>().ok()?.checked_mul(1024)
+}
+
 /// Physical memory, or the cgroup's limit where that is lower.
 pub(crate) fn memory() -> usize {
     // SAFETY: `sysconf` takes no pointers and only reads system settings.

@@ -39,12 +39,13 @@ pub(super) struct Manifest {
 }
 
 impl Manifest {
-    /// Its staged uploads' place among those of the run, if all chunks are like this one.
+    /// Its staged copies' place among those of the run, if all chunks are like this one.
     pub(super) fn pace(&self) -> Pace {
-        let staged = self.copies(Direction::Upload).filter(|(part, _)| part.is_staged());
-        let bytes: usize = staged.map(|(_, copy)| copy.bytes()).sum();
+        let staged = |direction| self.copies(direction).filter(|(part, _)| part.is_staged());
+        let bytes: usize = staged(Direction::Upload).map(|(_, copy)| copy.bytes()).sum();
+        let both_ways = bytes > 0 && staged(Direction::Download).next().is_some();
         let [before, after] = self.neighbours.map(|chunks| chunks.saturating_mul(bytes));
-        Pace::Pipelined { before, after }
+        Pace::Pipelined { before, after, both_ways }
     }
 
     /// The parts that have bytes to move in a direction, each with its copy.

@@ -7,6 +7,8 @@ mod manifest;
 mod operand;
 mod plan;
 mod summary;
+#[cfg(test)]
+mod tests;
 mod tracer;
 
 use std::marker::PhantomData;

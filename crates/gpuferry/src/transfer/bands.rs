@@ -113,9 +113,11 @@ impl<'a> Bands<'a> {
         let (Transfer { means, pace, urgency, .. }, (range, berth)) =
             (self.transfer, self.place(band));
         let pace = match *pace {
-            Pace::Alone if self.count() > 1 => {
-                Pace::Pipelined { before: range.start, after: self.copy.bytes() - range.end }
-            }
+            Pace::Alone if self.count() > 1 => Pace::Pipelined {
+                before: range.start,
+                after: self.copy.bytes() - range.end,
+                both_ways: false,
+            },
             other => other,
         };
         // SAFETY: the caller's promise.

@@ -1,7 +1,7 @@
 //! Puts the device's times on the host's clock.
 //!
 //! The driver gives only the time between two events, as an `f32`. So each event is measured from a
-//! recent anchor: an event on an idle stream, which the device passes as soon as it is recorded.
+//! recent anchor: an event on an idle stream, which passes between its recording and the host's seeing it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,9 +12,7 @@ use crate::backend::{EventHandle, SharedBackend, StreamHandle, StreamTraits, cal
 use crate::error::Result;
 
 const BETWEEN_ANCHORS: Duration = Duration::from_millis(200);
-/// The most that two quartz clocks drift apart, as a share of the time.
-const DRIFT: f64 = 2e-4;
-/// The first events on a stream are slow to arrive.
+/// The one that is seen soonest after its passing sets the clock.
 const FIRST_ANCHORS: usize = 4;
 
 /// Timed events that are idle.
@@ -79,16 +77,12 @@ impl Anchor {
         Ok(self.passed + self.stamp.stamps.backend.elapsed(self.stamp.event, later.event)?)
     }
 
+    /// The next one, which has been seen to pass just now.
     fn followed_by(&self, stamp: Stamp, recorded: Instant) -> Result<Self> {
-        let passed = reckon(self.passed, self.time_of(&stamp)?, recorded);
-        Ok(Self { stamp, passed })
+        let seen = Instant::now();
+        // The device's clock knows if the event was held up, and the host's corrects its drift.
+        Ok(Self { passed: self.time_of(&stamp)?.clamp(recorded, seen), stamp })
     }
-}
-
-/// A new anchor passed when it was recorded, unless the device's clock says later by more than it
-/// can have drifted. Then the event was held up.
-fn reckon(last: Instant, by_device: Instant, recorded: Instant) -> Instant {
-    recorded.max(by_device - (by_device - last).mul_f64(DRIFT))
 }
 
 pub(super) struct Clock {
@@ -106,7 +100,7 @@ impl Clock {
         let handle = stamps.backend.create_stream("clock", StreamTraits::default())?;
         let stream = IdleStream(handle, stamps.clone());
         let pass = || stream.mark().and_then(|marked| marked.0.wait().map(|()| marked));
-        let mut anchor = pass().map(|(stamp, passed)| Anchor { stamp, passed })?;
+        let mut anchor = pass().map(|(stamp, _)| Anchor { stamp, passed: Instant::now() })?;
         for _ in 1..FIRST_ANCHORS {
             let (stamp, recorded) = pass()?;
             anchor = anchor.followed_by(stamp, recorded)?;
@@ -147,15 +141,21 @@ impl Drop for IdleStream {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::backend::cpu;
 
     #[test]
-    fn an_anchor_corrects_drift_but_not_for_its_own_delay() {
-        let (last, micros) = (Instant::now(), Duration::from_micros);
-        let recorded = last + micros(1_000_000);
-        for by_device in [recorded - micros(50), recorded + micros(50)] {
-            assert_eq!(reckon(last, by_device, recorded), recorded);
+    fn an_anchor_corrects_drift_and_ignores_its_own_delay() {
+        let stamps = Stamps::new(cpu::open(Default::default()));
+        let pass =
+            || stamps.record(StreamHandle::LEGACY).inspect(|stamp| stamp.wait().unwrap()).unwrap();
+        let second = Duration::from_secs(1);
+        for passed in [Instant::now() - second, Instant::now() + second] {
+            let (drifted, recorded) = (Anchor { stamp: pass(), passed }, Instant::now());
+            let next = drifted.followed_by(pass(), recorded).unwrap();
+            assert!((recorded..=Instant::now()).contains(&next.passed));
         }
-        let held_up = reckon(last, recorded + micros(5000), recorded) - recorded;
-        assert!((micros(4790)..micros(4810)).contains(&held_up));
+        let (recorded, right) =
+            (Instant::now() - second, Anchor { passed: Instant::now(), stamp: pass() });
+        assert!(right.followed_by(pass(), recorded).unwrap().passed >= right.passed);
     }
 }

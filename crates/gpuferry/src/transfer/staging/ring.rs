@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::board::{Batch, Board};
 use super::job::Job;
 use super::slicing::Pace;
-use super::slots::{DOWNLOAD_SLOTS, Slot, Slots, UPLOAD_SLOTS};
+use super::slots::{Slot, Slots};
 use super::tuner::Tuner;
 use crate::backend::{Direction, SharedBackend};
 use crate::error::{Error, Result};
@@ -30,7 +30,6 @@ struct Lane {
     direction: Direction,
     urgency: Urgency,
     queue: Queue,
-    most_slots: usize,
     /// The oldest first.
     jobs: Vec<Progress>,
     /// The oldest first.
@@ -68,13 +67,10 @@ enum Stage {
 impl Ring {
     pub(super) fn new(backend: &SharedBackend, slots: Slots) -> Result<Self> {
         let lane = |urgency, direction| {
-            let most_slots =
-                if direction == Direction::Upload { UPLOAD_SLOTS } else { DOWNLOAD_SLOTS };
             Queue::internal(backend, "staging").map(|queue| Lane {
                 direction,
                 urgency,
                 queue,
-                most_slots,
                 jobs: Vec::new(),
                 passages: VecDeque::new(),
                 tuners: Default::default(),
@@ -112,7 +108,12 @@ impl Lane {
     fn turn(&mut self, slots: &mut Slots, board: &Board) -> bool {
         let mut progressed = self.advance(board);
         self.retire(slots);
-        while self.passages.len() < self.most_slots && self.begin(slots, board) {
+        let most = self
+            .jobs
+            .iter()
+            .map(|progress| slots.most(self.direction, progress.job.slicing.pace))
+            .max();
+        while Some(self.passages.len()) < most && self.begin(slots, board) {
             progressed = true;
         }
         progressed | self.end_jobs()

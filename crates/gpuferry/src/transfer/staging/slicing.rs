@@ -38,7 +38,7 @@ pub(crate) enum Pace {
     /// A download into pages that fault when touched.
     FreshPages,
     /// One of many that follow each other closely, with so many bytes in them before and after it.
-    Pipelined { before: usize, after: usize },
+    Pipelined { before: usize, after: usize, both_ways: bool },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -95,7 +95,7 @@ impl Slicing {
             _ => (work / piece_bytes.max(LEAST_PER_THREAD)).min(workers),
         };
         let (before, rest) = match pace {
-            Pace::Pipelined { before, after } => (before, after.saturating_add(bytes)),
+            Pace::Pipelined { before, after, .. } => (before, after.saturating_add(bytes)),
             _ => (0, bytes),
         };
         let (stores, streamed_from) = match (copy.direction, pace) {

@@ -4,15 +4,20 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::backend::SharedBackend;
+use super::Pace;
+use crate::backend::{Direction, SharedBackend};
 use crate::error::{Error, Result};
+use crate::host::limits;
 use crate::host::pages::Pages;
 use crate::memory::PinnedRange;
 
 /// The most slots that uploads hold. With more, filled slots fall out of the last-level cache.
-pub(super) const UPLOAD_SLOTS: usize = 6;
+const UPLOAD_SLOTS: usize = 6;
 /// With fewer, the device overwrites lines that workers still cache, which halves its rate.
-pub(super) const DOWNLOAD_SLOTS: usize = 10;
+const DOWNLOAD_SLOTS: usize = 10;
+/// For a pipeline that stages both ways, if the two would take over a third of the last-level cache.
+/// With 105 MiB of it, these stay in that cache and the others don't.
+const SLOTS_IN_A_SMALL_CACHE: [usize; 2] = [4, 5];
 /// Urgent copies have as many again, so that they never wait for a slot of the bulk.
 const SLOTS: usize = 2 * (UPLOAD_SLOTS + DOWNLOAD_SLOTS);
 /// A device copy costs 2.5 µs beside its bytes, which at this size is 3% of the time.
@@ -39,6 +44,7 @@ pub(super) struct Slots {
     backend: SharedBackend,
     /// `None` if the budget is too small for pinned slots.
     affordable_bytes: Option<usize>,
+    cache_is_small: bool,
     /// The last one is the likeliest to be in a cache.
     idle: Vec<Slot>,
     pub(super) usage: Arc<Usage>,
@@ -57,7 +63,17 @@ impl Slots {
         let share = pinned_budget / 2 / SLOTS;
         let affordable_bytes =
             (share >= SMALLEST_SLOT).then(|| 1 << share.min(LARGEST_SLOT).ilog2());
-        Self { backend, affordable_bytes, idle: Vec::new(), usage: Arc::default() }
+        let both_ways = (UPLOAD_SLOTS + DOWNLOAD_SLOTS) * affordable_bytes.unwrap_or(0);
+        let cache_is_small = limits::last_cache().is_some_and(|cache| both_ways > cache / 3);
+        Self { backend, affordable_bytes, cache_is_small, idle: Vec::new(), usage: Arc::default() }
+    }
+
+    /// The most that one lane holds for copies at this pace.
+    pub(super) fn most(&self, direction: Direction, pace: Pace) -> usize {
+        let is_crowded =
+            self.cache_is_small && matches!(pace, Pace::Pipelined { both_ways: true, .. });
+        let most = if is_crowded { SLOTS_IN_A_SMALL_CACHE } else { [UPLOAD_SLOTS, DOWNLOAD_SLOTS] };
+        most[usize::from(direction != Direction::Upload)]
     }
 
     /// A power of two.

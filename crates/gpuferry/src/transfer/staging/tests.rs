@@ -57,20 +57,6 @@ fn idle_pinned_memory_gives_way_to_the_systems_limit() {
 }
 
 #[test]
-fn a_pipeline_fits_what_is_free_of_a_small_device() {
-    let device = device(DeviceInfo { total_memory: 8 * MIB, ..cpu::describe() }, usize::MAX, 2);
-    let _taken = device.zeros::<u8>(7 * MIB).unwrap();
-    let (values, mut copied) = (random(32 * MIB), vec![0u8; 32 * MIB]);
-    let copy = crate::CopyKernel::new(&device).unwrap();
-    let summary = Pipeline::new(&device)
-        .input(&values)
-        .output(&mut copied)
-        .run(|chunk| copy.launch(chunk))
-        .unwrap();
-    assert!(summary.device_bytes <= MIB && copied == values);
-}
-
-#[test]
 fn a_worker_that_cannot_start_is_reported_and_tried_again() {
     let (device, mut values) = (device(cpu::describe(), usize::MAX, 2), random(9 * MIB));
     let (stream, mut buffer) = (device.stream().unwrap(), device.zeros(values.len()).unwrap());
