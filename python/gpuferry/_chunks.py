@@ -81,7 +81,8 @@ class _Run:
     def begin(self, rows: int) -> tuple[list[Host], bool]:
         """Works on the first rows, and makes whole results of the kind that `fn` gave."""
         given = min(self.rows, rows + self.halo)
-        returned = self._call(self.library.upload([each[:given] for each in self.inputs], None))
+        chunks = self.library.upload([each[:given] for each in self.inputs], None)
+        returned = self.stream._run(lambda: self._call(chunks))
         results = []
         for array in _all(returned):
             source = self._trimmed(array, given, 0, rows)

@@ -102,7 +102,7 @@ class _Pass:
         self._depth, self._library, self._process = depth, library, os.getpid()
         self._ahead: collections.deque[_Batch] = collections.deque()
         self._failure: list[Exception] = []
-        self._stream = _native.Stream(library.device, 0)
+        self._stream = _native.Stream(library.device, 0, "prefetch")
         self._uploader = ThreadPoolExecutor(1, "gpuferry-prefetch")
 
     def has_ended(self) -> bool:
@@ -137,7 +137,8 @@ class _Pass:
             if self._ahead:
                 wait([self._ahead[-1].upload])
             try:
-                self._ahead.append(self._send(next(self._items)))
+                item = self._library.device._trace_call("source of prefetch", self._items.__next__)
+                self._ahead.append(self._send(item))
             except Exception as error:
                 if not isinstance(error, StopIteration):
                     self._failure.append(error)

@@ -102,3 +102,8 @@ def test_host_arrays_are_not_the_gpus():
         to_device(X, using="numpy")
     with pytest.raises(ArrayTypeError, match="host memory"):
         to_device(X, out=X + 1)
+
+
+def test_a_device_array_points_to_using():
+    with pytest.raises(AttributeError, match='using="torch"'):
+        gpuferry.to_device(X).to("cuda")

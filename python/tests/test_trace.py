@@ -1,6 +1,7 @@
 """The context manager, and the variable."""
 
 import json
+import time
 
 import numpy as np
 import pytest
@@ -39,7 +40,27 @@ def test_the_function_of_map_chunks_counts_as_its_kernel(using):
     assert [span.chunk for span in trace.spans if span.kind == "kernel"] == [0, 1, 2, 3]
 
 
-def test_many_small_copies_are_found_and_a_list_mends_them():
+def test_the_first_call_without_out_counts_too():
+    with gpuferry.trace() as trace:
+        gpuferry.map_chunks(lambda a: a, np.ones(4), chunk=2)
+    assert sum(span.kind == "kernel" for span in trace.spans) == 2
+
+
+def test_a_slow_source_is_told_from_a_slow_consumer():
+    def batches(pause):
+        for _ in range(3):
+            time.sleep(pause)
+            yield np.ones(4)
+
+    for in_source, in_loop in [(0.1, 0), (0, 0.1)]:
+        with gpuferry.trace() as trace:
+            for _ in gpuferry.prefetch(batches(in_source), depth=1):
+                time.sleep(in_loop)
+        assert ("`source of prefetch` took" in trace.verdict.finding) == (in_source > 0)
+    assert {"main", "prefetch"} <= {each for s in trace.spans for each in (s.thread, s.stream)}
+
+
+def test_a_list_of_small_arrays_is_few_copies():
     arrays = list(np.ones((500, 1024), np.float32))
     with gpuferry.trace() as one_by_one:
         kept = [gpuferry.to_device(each) for each in arrays]

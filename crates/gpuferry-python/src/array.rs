@@ -142,6 +142,12 @@ impl DeviceArray {
         py.None()
     }
 
+    fn __getattr__(&self, name: &str) -> PyResult<()> {
+        Err(PyAttributeError::new_err(format!(
+            "a DeviceArray has no attribute '{name}'; ask for your library's arrays, as with using=\"torch\""
+        )))
+    }
+
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
         let (shape, dtype, device) = (self.shape(py)?, self.dtype.bind(py), self.device.bind(py));
         Ok(format!("DeviceArray(shape={shape}, dtype={dtype}, device={device})"))

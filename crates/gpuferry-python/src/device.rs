@@ -75,6 +75,10 @@ impl Device {
         Ok(py.detach(|| device.record())?.into())
     }
 
+    fn _trace_call<'py>(&self, name: &str, body: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
+        Ok(self.inner()?.trace_call(name, || body.call0())?)
+    }
+
     fn _trim(&self, py: Python<'_>) -> Result<()> {
         let device = self.inner()?;
         Ok(py.detach(|| device.trim())?)

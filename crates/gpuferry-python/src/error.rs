@@ -1,6 +1,7 @@
 //! Turns the library's errors into the package's exceptions, and carries Python's through it.
 
 use gpuferry::Error;
+use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 
 pub(crate) mod exceptions {
@@ -53,6 +54,7 @@ impl From<Error> for Failure {
             Error::StreamCaptured { .. } => StreamCapturedError::new_err(
                 "a graph capture involves this stream; make the call before or after the capture",
             ),
+            Error::Io { error, .. } => PyOSError::new_err((error.raw_os_error(), message)),
             Error::Forked { .. } => return forked(),
             Error::DeviceLost { .. } | Error::Race(_) => DeviceLostError::new_err(message),
             _ => DeviceError::new_err(message),

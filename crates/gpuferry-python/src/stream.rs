@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpuferry::Priority;
+use gpuferry::{Priority, StreamBuilder};
 use pyo3::prelude::*;
 
 use crate::device::Device;
@@ -30,8 +30,10 @@ impl Stream {
 impl Stream {
     /// Without a level it has the highest priority.
     #[new]
-    fn new(device: Py<Device>, level: Option<i32>) -> Result<Self> {
-        let builder = device.get().inner()?.stream_builder();
+    #[pyo3(signature = (device, level, name = None))]
+    fn new(device: Py<Device>, level: Option<i32>, name: Option<String>) -> Result<Self> {
+        let builder =
+            name.into_iter().fold(device.get().inner()?.stream_builder(), StreamBuilder::name);
         let inner = builder.priority(level.map_or(Priority::High, Priority::Level)).build()?;
         Ok(Self { inner: Local::new(inner), device })
     }
@@ -72,6 +74,11 @@ impl Stream {
     #[pyo3(name = "_catch_up")]
     pub(crate) fn catch_up(&self, py: Python<'_>) -> Result<()> {
         if self.is_idle()? { Ok(()) } else { self.synchronize(py) }
+    }
+
+    /// Calls `body`, and has a trace count what it queues here as a kernel.
+    fn _run<'py>(&self, body: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
+        Ok(self.inner()?.with_raw(|_| Ok(body.call0()))??)
     }
 
     /// Marks the point after its work so far.

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use gpuferry::trace::{self, Report};
+use gpuferry::trace;
 use pyo3::prelude::*;
 
 use crate::device::Device;
@@ -114,7 +114,7 @@ impl Trace {
         self.0.timeline().width(width).color(color).to_string()
     }
 
-    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        Ok(py.detach(|| Report::from(self.0.clone()).save(path))?)
+    fn save(&self, py: Python<'_>, path: PathBuf) -> Result<()> {
+        Ok(py.detach(|| self.0.save(path))?)
     }
 }

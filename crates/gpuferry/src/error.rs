@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::race::Race;
@@ -177,6 +178,11 @@ pub enum Error {
     )]
     #[non_exhaustive]
     NoThread { reason: String },
+
+    /// A file could not be written.
+    #[error("can't write {}: {error}; check its folder and its disk", .path.display())]
+    #[non_exhaustive]
+    Io { path: PathBuf, error: Arc<std::io::Error> },
 
     /// A file is no trace that this version can read.
     #[error("{problem}")]

@@ -17,6 +17,8 @@ use crate::report::{Bound, Check, Report};
 
 /// The most that the measured gain may differ from the promised one, as a factor.
 const MOST_ERROR: f64 = 1.4;
+/// What stands for that factor if the verdict names another cause.
+const WRONG_VERDICT: f64 = 99.0;
 const SMALL_COPY: usize = 4 << 10;
 const SMALL_CHUNK: usize = 64 << 10;
 const HAND_MADE_CHUNKS: usize = 16;
@@ -126,11 +128,11 @@ fn examine(
         let error = if verdict.cause == fault {
             (gained / verdict.gain).max(verdict.gain / gained)
         } else {
-            f64::MAX
+            WRONG_VERDICT
         };
         sheet.aim(
             format!("{name}: the right verdict, with a gain off by"),
-            error.min(99.0),
+            error,
             Bound::AtMost(MOST_ERROR),
         );
     }

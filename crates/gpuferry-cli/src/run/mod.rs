@@ -142,7 +142,7 @@ fn compute(
             pipeline = pipeline.chunk_rows(rows);
         }
         summaries.push(pipeline.run(|chunk| operation.launch(chunk, held.start))?);
-        check = operation.check(inputs, output, own.clone());
+        check = device.trace_call("checking", || operation.check(inputs, output, own.clone()));
         ensure!(
             check != Check::Wrong,
             "the device gave wrong bytes in rows {held:?}, so nothing was written; please report this"

@@ -108,7 +108,8 @@ pub fn stream(
             let end = (first + window_rows).min(cut.rows);
             let held = first.saturating_sub(cut.halo)..(end + cut.halo).min(cut.rows);
             for (input, buffer) in inputs.iter().zip(&mut window.inputs) {
-                input.read(held.start * cut.row_len, buffer.front(held.len()))?;
+                let read = || input.read(held.start * cut.row_len, buffer.front(held.len()));
+                device.trace_call("reading", read)?;
             }
             window.rows = Rows { own: first - held.start..end - held.start, held };
             let _ = give_read.send(window);
@@ -118,16 +119,19 @@ pub fn stream(
     let writing = move || -> Result<()> {
         computed.into_iter().try_for_each(|mut window: Window| {
             let (own, row_bytes) = (&window.rows.own, window.output.row_bytes);
-            output.append(&window.output.front(own.end)[own.start * row_bytes..])?;
+            let elements = &window.output.front(own.end)[own.start * row_bytes..];
+            device.trace_call("writing", || output.append(elements))?;
             let _ = give_empty.send(window);
             Ok(())
         })
     };
     std::thread::scope(move |scope| {
         let reader = std::thread::Builder::new()
+            .name("reader".into())
             .spawn_scoped(scope, reading)
             .context("can't start a thread to read")?;
         let writer = std::thread::Builder::new()
+            .name("writer".into())
             .spawn_scoped(scope, writing)
             .context("can't start a thread to write")?;
         let computing = read.into_iter().try_for_each(move |mut window: Window| {

@@ -53,9 +53,16 @@ pub(super) fn enrol(device: &Device) -> Result<Option<Enrolment>> {
 
 impl TraceFile {
     fn from_env() -> Result<Option<Self>> {
-        let Some(name) = std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) else {
+        let Some(name) = std::env::var_os(VARIABLE).filter(|name| !name.is_empty() && name != "0")
+        else {
             return Ok(None);
         };
+        if name == "1" {
+            return Err(Error::invalid(
+                VARIABLE,
+                "it is no switch; name a file, such as trace.json",
+            ));
+        }
         let process = std::process::id();
         let name = name
             .to_str()
@@ -73,16 +80,12 @@ impl TraceFile {
         Ok(Some(Self { path, home: Home::default(), traces: Mutex::default() }))
     }
 
-    fn write(&self) -> std::io::Result<()> {
+    fn write(&self) -> Result<()> {
         let Traces { opened, running, closed } = std::mem::take(&mut *self.traces.lock());
         if opened == 0 {
             return Ok(());
         }
-        let running = running
-            .values()
-            .map(Recording::snapshot)
-            .collect::<Result<Vec<_>>>()
-            .map_err(std::io::Error::other)?;
+        let running = running.values().map(Recording::snapshot).collect::<Result<Vec<_>>>()?;
         Report::from_iter(closed.into_iter().chain(running).filter(has_spans)).save(&self.path)
     }
 }
@@ -96,8 +99,7 @@ extern "C" fn write_at_exit() {
         && file.home.is_here()
         && let Ok(Err(error)) = callback::contain(|| file.write())
     {
-        let path = file.path.display();
-        let _ = writeln!(std::io::stderr(), "gpuferry: can't write the trace to {path}: {error}");
+        let _ = writeln!(std::io::stderr(), "gpuferry: no trace was saved: {error}");
     }
 }
 

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::host::limits;
 use crate::order::Queue;
 use crate::trace::record::StreamTag;
-use crate::trace::{Machine, Recording};
+use crate::trace::{Machine, Recording, SpanKind};
 
 impl Device {
     /// Records each copy, launch and wait that goes through this device or its clones, on any
@@ -26,6 +26,13 @@ impl Device {
             link: self.link()?,
         };
         Recording::start(&self.shared.recorder, name.into(), machine)
+    }
+
+    /// Calls `body`, and shows that time under `name` in any recording of this device. A verdict can
+    /// then say what the time between the copies went to.
+    pub fn trace_call<R>(&self, name: &str, body: impl FnOnce() -> R) -> R {
+        let _timer = self.shared.recorder.time_thread(SpanKind::Closure, name);
+        body()
     }
 
     pub(crate) fn tag(&self, name: &str, queue: &Queue) -> StreamTag {

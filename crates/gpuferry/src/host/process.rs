@@ -36,6 +36,11 @@ impl Home {
     }
 }
 
+pub(crate) fn is_main_thread() -> bool {
+    // SAFETY: it takes nothing, and only returns a number.
+    u32::try_from(unsafe { libc::gettid() }) == Ok(std::process::id())
+}
+
 /// Handlers run in the reverse order of these calls, unless the process is killed or aborts.
 pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: it only notes the function, which is part of this program.

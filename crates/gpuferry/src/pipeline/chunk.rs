@@ -114,7 +114,7 @@ impl<'a> Chunk<'a> {
             Error::invalid(
                 "chunk",
                 format!(
-                    "there is no {} {index}, as the pipeline has {}; add it",
+                    "there is no {} {index}, as the pipeline has {}; each kind of operand counts from 0",
                     role.name(),
                     positions.count()
                 ),

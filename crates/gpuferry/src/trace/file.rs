@@ -157,7 +157,7 @@ impl Report {
             Err(error) if text.starts_with(b"{") && !error.is_data() => return Err(damaged(error)),
             Err(_) => {
                 return Err(invalid(
-                    "this is no trace of gpuferry's; give the JSON that --trace or GPUFERRY_TRACE wrote, in UTF-8".into(),
+                    "this is no trace of gpuferry's; give the JSON that it wrote, in UTF-8, and open a page in a browser".into(),
                 ));
             }
         };

@@ -1,11 +1,12 @@
 //! Traces that are saved and shown together.
 
+use std::fmt;
 use std::path::Path;
-use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
 use super::Trace;
+use crate::error::{Error, Result};
 
 /// Traces, and any bandwidths that were measured beside them. It displays as each trace in turn.
 ///
@@ -54,10 +55,18 @@ impl Curve {
 
 impl Report {
     /// Writes [the page](Self::to_html) if the name ends in `.html`, and otherwise [JSON](Self::to_json).
-    pub fn save(&self, path: impl AsRef<Path>) -> io::Result<()> {
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let is_page =
             path.as_ref().extension().is_some_and(|ending| ending.eq_ignore_ascii_case("html"));
-        std::fs::write(path, if is_page { self.to_html() } else { self.to_json() })
+        std::fs::write(&path, if is_page { self.to_html() } else { self.to_json() })
+            .map_err(|error| Error::Io { path: path.as_ref().into(), error: error.into() })
+    }
+}
+
+impl Trace {
+    /// Saves it as a [report](Report::save) of its own.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        Report::from(self.clone()).save(path)
     }
 }
 

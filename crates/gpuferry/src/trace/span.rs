@@ -17,7 +17,7 @@ use crate::route::Route;
 pub enum SpanKind {
     /// A thread is in a pipeline's run.
     Pipeline,
-    /// A thread is in a pipeline's closure.
+    /// A thread is in your code: a pipeline's closure, or [`trace_call`](crate::Device::trace_call)'s.
     Closure,
     /// A thread is in a blocking copy, or waits for a stream, an event or the device.
     #[default]

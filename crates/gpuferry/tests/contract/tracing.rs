@@ -283,6 +283,7 @@ fn one_variable_traces_a_program(rig: &Rig) -> Result<()> {
     let report = Report::read_json(std::fs::File::open(&files[0]).unwrap())?;
     assert!(report.traces.iter().map(|trace| bytes(trace, SpanKind::Upload)).eq([100, 7]));
     assert!(std::fs::read_to_string(&files[1]).unwrap().starts_with("<!DOCTYPE html>"));
+    assert!(rig.run_alone(&[("GPUFERRY_TRACE", "1")]).1.contains("no switch"));
     let (succeeded, output) = run("missing/trace.json");
     assert!(!succeeded && output.contains("GPUFERRY_TRACE: can't write"), "{output}");
     Ok(())

@@ -10,6 +10,7 @@ use super::clock::{Anchor, Stamp};
 use super::recorder::{Pending, Recorder};
 use super::tape::Entry;
 use crate::backend::{StreamHandle, StreamKind};
+use crate::host::process::is_main_thread;
 use crate::trace::{Span, SpanKind};
 
 thread_local! {
@@ -107,7 +108,11 @@ impl Label {
     pub(crate) fn time_thread(mut self: Box<Self>) -> ThreadTimer {
         let thread = std::thread::current();
         let number = || format!("{:?}", thread.id()).replace(|c: char| !c.is_ascii_digit(), "");
-        let name = thread.name().map_or_else(|| number().into(), Arc::from);
+        // Only a Rust program names its main thread.
+        let name = thread
+            .name()
+            .or_else(|| is_main_thread().then_some("main"))
+            .map_or_else(|| number().into(), Arc::from);
         self.span.thread = Some(name);
         ThreadTimer(Some((self, Instant::now())))
     }

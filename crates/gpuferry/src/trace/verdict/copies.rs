@@ -187,7 +187,7 @@ pub(super) fn host_bound(case: &Case<'_>) -> Option<Diagnosis> {
     Some(Diagnosis {
         cause: Cause::HostBound,
         finding: format!(
-            "Host copies by {} held {} of ordinary memory to {}; the link would carry {}.",
+            "{} staged {} of ordinary memory at {}, where the link would carry {}.",
             count(*workers, "thread"),
             size(work.bytes()),
             rate_of(&work),

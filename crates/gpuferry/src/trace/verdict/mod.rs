@@ -17,6 +17,7 @@ use serde::{Serialize, Serializer};
 
 use self::model::{Work, way};
 use super::times::Times;
+use super::words::percent;
 use super::{Machine, MemoryKind, Span, SpanKind, Trace};
 
 /// The link drifts by as much.
@@ -149,7 +150,16 @@ impl Trace {
         ];
         let faults = faults.into_iter().flatten().chain(overlap::pipelines(&case));
         let worst = faults.max_by(|a, b| case.gain(a).total_cmp(&case.gain(b)));
-        let diagnosis = worst.filter(|fault| case.gain(fault) >= LEAST_GAIN);
+        let mut diagnosis = worst.filter(|fault| case.gain(fault) >= LEAST_GAIN);
+        if let Some(fault) = diagnosis
+            .as_mut()
+            .filter(|_| case.share(case.kernels) > 0.5 && case.kernels > case.link_floor())
+        {
+            fault.finding += &format!(
+                " Kernels took {}, and will remain the limit.",
+                percent(case.share(case.kernels))
+            );
+        }
         let diagnosis = diagnosis.unwrap_or_else(|| limits::limit(&case));
 
         let [up, down] = [SpanKind::Upload, SpanKind::Download]

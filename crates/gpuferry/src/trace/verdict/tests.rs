@@ -67,6 +67,12 @@ fn long_kernels_are_the_limit() {
         1.0,
         "Nothing can be gained",
     );
+    assert_verdict(
+        &trace(serial(["a"; 3], 0.0, [10.0, 60.0, 10.0])),
+        NoOverlap,
+        1.3,
+        "remain the limit",
+    );
     // Overlap could hide only a fiftieth.
     assert_verdict(&trace(serial(["a"; 3], 0.0, [1.0, 100.0, 1.0])), KernelBound, 1.0, "98%");
 }
@@ -160,7 +166,7 @@ fn small_copies_are_not_blamed_for_the_cost_of_recording_them() {
     assert_verdict(&many, SmallCopies, 140.0, "5000 small copies, of 4 KiB");
     many.overhead = Duration::from_millis(50);
     assert_verdict(&many, SmallCopies, 70.0, "Gather");
-    assert_ne!(trace(copies(3)).verdict().cause, SmallCopies);
+    assert_verdict(&trace(copies(3)), TransferBound, 1.0, "fixed costs");
 }
 
 #[test]
@@ -241,4 +247,9 @@ fn time_that_gpuferry_does_not_see_is_said_to_be_elsewhere() {
     assert_verdict(&trace([]), Elsewhere, 1.0, "No copy");
     let spans = [span(Pinning, "a", 0.0, 300.0), span(Upload, "a", 999.0, 1.0)];
     assert_verdict(&trace(spans), Elsewhere, 1.0, "Pinning memory took 30%");
+    let spans = [
+        Span { name: "loading".into(), ..span(Closure, "a", 0.0, 99.0) },
+        span(Upload, "a", 99.0, 1.0),
+    ];
+    assert_verdict(&trace(spans), Elsewhere, 1.0, "`loading` took 99%");
 }

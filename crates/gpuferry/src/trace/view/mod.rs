@@ -41,7 +41,7 @@ const MEANINGS: [Meaning; 10] = [
     (&[SpanKind::DeviceCopy], 'C', 36, "device copy"),
     (&[SpanKind::Fill], 'F', 36, "fill"),
     (&[SpanKind::Pinning], 'P', 31, "pinning"),
-    (&[SpanKind::Closure], 'Y', 39, "your closure"),
+    (&[SpanKind::Closure], 'Y', 39, "your code"),
     (&[SpanKind::HostWait, SpanKind::StreamWait], '.', 2, "waiting"),
     (&[SpanKind::Pipeline], '-', 2, "in a pipeline"),
 ];

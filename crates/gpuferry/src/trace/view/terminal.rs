@@ -71,7 +71,7 @@ impl Timeline<'_> {
         let entry =
             |kind| format!("{}\u{a0}{}", meaning(kind).1, meaning(kind).3.replace(' ', "\u{a0}"));
         let entries = Vec::from_iter(legend(self.trace).into_iter().map(entry));
-        let text = format!("{}; lower case is under half of the time", entries.join(", "));
+        let text = format!("{}; lower case or a comma: under half of the time", entries.join(", "));
         writeln!(f, "{}\n", wrapped("", &text, self.width))
     }
 }
@@ -131,13 +131,7 @@ impl Scale {
                     _ => 20.0 + share,
                 };
                 if rank > cell.0 {
-                    *cell = (
-                        rank,
-                        Some((
-                            kind,
-                            if share < 0.5 { letter.to_ascii_lowercase() } else { letter },
-                        )),
-                    );
+                    *cell = (rank, Some((kind, if share < 0.5 { faint(letter) } else { letter })));
                 }
             }
         }
@@ -157,6 +151,10 @@ impl Scale {
         }
         shares
     }
+}
+
+fn faint(letter: char) -> char {
+    if letter == '.' { ',' } else { letter.to_ascii_lowercase() }
 }
 
 /// Padded or cut to `columns`.

@@ -18,7 +18,7 @@ compute     |          KKKKKKKKKKKKKKKKKKKK     k    |
 down        |                    DDDDDDDDDDDDDDDDDDDD|
             0                20.0 ms          40.0 ms
 U upload, K kernel, D download, . waiting; lower case
-is under half of the time
+or a comma: under half of the time
 ";
     assert!(text.starts_with(lanes) && text.contains("Verdict: too-few-chunks."), "{text}");
 }
