@@ -17,7 +17,10 @@ const SLACK: usize = 64 * MIB;
 fn eight_threads_keep_every_byte_and_no_memory(rig: &Rig) -> Result<()> {
     let seconds = std::env::var("GPUFERRY_TEST_SOAK").ok().map(|text| text.parse::<u64>().unwrap());
     let rig = &rig.reopen(Device::builder().pinned_budget(1024 * MIB))?;
-    let data = random::<u32>(if rig.on_gpu() { 16 * MIB } else { MIB }, 1);
+    if seconds.is_some() {
+        stop_malloc_hoarding();
+    }
+    let data = random::<u32>(if rig.on_gpu() || seconds.is_some() { 16 * MIB } else { MIB }, 1);
     let mut levels = Vec::new();
     for round in 0..ROUNDS {
         let end = Instant::now() + Duration::from_secs(seconds.unwrap_or(2)) / ROUNDS;
@@ -66,6 +69,14 @@ fn eight_threads_keep_every_byte_and_no_memory(rig: &Rig) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Left to adapt this threshold, glibc keeps up to 64 MiB of freed memory atop each arena, where
+/// `malloc_trim` doesn't reach. Each arena that a new thread happens on would then read as a leak.
+fn stop_malloc_hoarding() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets when free memory returns to the system.
+    assert_eq!(unsafe { libc::mallopt(libc::M_TRIM_THRESHOLD, MIB as i32) }, 1);
 }
 
 fn resident_bytes() -> usize {
