@@ -34,6 +34,8 @@ mod info;
 mod injection;
 mod kernel;
 mod layout;
+#[cfg(test)]
+mod made_up;
 mod memory;
 mod order;
 mod pipeline;

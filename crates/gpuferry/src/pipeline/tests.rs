@@ -1,24 +1,14 @@
 //! Pipelines under limits that only a made-up device can impose.
 
-use std::sync::Arc;
-
-use crate::backend::cpu::{self, Cpu};
-use crate::{Device, DeviceInfo, Pipeline};
-
-const MIB: usize = 1 << 20;
+use crate::backend::cpu;
+use crate::made_up::{MIB, device, random};
+use crate::{DeviceInfo, Pipeline};
 
 #[test]
 fn a_pipeline_fits_what_is_free_of_a_small_device() {
-    let small = DeviceInfo { total_memory: 8 * MIB, ..cpu::describe() };
-    let device = Device::builder()
-        .assemble(Arc::new(Cpu::new(small, usize::MAX, Default::default())))
-        .unwrap();
+    let device = device(DeviceInfo { total_memory: 8 * MIB, ..cpu::describe() }, usize::MAX, 2);
     let _taken = device.zeros::<u8>(7 * MIB).unwrap();
-    let mut bytes = fastrand::Rng::with_seed(1);
-    let (values, mut copied) = (
-        Vec::from_iter(std::iter::repeat_with(|| bytes.u8(..)).take(32 * MIB)),
-        vec![0u8; 32 * MIB],
-    );
+    let (values, mut copied) = (random(32 * MIB), vec![0u8; 32 * MIB]);
     let copy = crate::CopyKernel::new(&device).unwrap();
     let summary = Pipeline::new(&device)
         .input(&values)

@@ -1,29 +1,14 @@
 //! Staging under limits that only a made-up device can impose.
 
 use std::cell::Cell;
-use std::sync::Arc;
 
-use crate::backend::cpu::{self, Cpu};
-use crate::{Device, DeviceInfo, Error, Pipeline, Route};
-
-const MIB: usize = 1 << 20;
+use crate::backend::cpu;
+use crate::made_up::{MIB, device, random};
+use crate::{Error, Pipeline, Route};
 
 thread_local! {
     /// The stack of the workers that this thread starts.
     pub(super) static WORKER_STACK: Cell<usize> = const { Cell::new(2 * MIB) };
-}
-
-fn device(info: DeviceInfo, pin_limit: usize, workers: usize) -> Device {
-    Device::builder()
-        .workers(workers)
-        .assemble(Arc::new(Cpu::new(info, pin_limit, Default::default())))
-        .unwrap()
-}
-
-fn random(len: usize) -> Vec<u8> {
-    let mut values = vec![0; len];
-    fastrand::Rng::with_seed(1).fill(&mut values);
-    values
 }
 
 #[test]
