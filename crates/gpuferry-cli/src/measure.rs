@@ -114,6 +114,13 @@ pub fn traced<T>(
     Ok((value, RECORDED.take().context("the run timed nothing")??))
 }
 
+#[cfg(test)]
+pub fn is_traced() -> bool {
+    let request = TO_RECORD.take();
+    TO_RECORD.set(request.clone());
+    request.is_some()
+}
+
 /// Times `work`, once gpuferry's workers have gone to sleep, so that waking them counts.
 pub fn timed<T, E>(work: impl FnOnce() -> Result<T, E>) -> Result<(T, Duration), E> {
     let recording = TO_RECORD.take().map(|(device, name)| device.start_trace(name));

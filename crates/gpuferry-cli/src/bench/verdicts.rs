@@ -99,14 +99,15 @@ fn examine(
     setting: &mut Setting<'_>,
     (name, fault, _, program): Case,
 ) -> Result<Vec<String>> {
-    // Whether it is mended, and whether it is traced.
-    let (contenders, mut traces) = ([(false, false), (true, false), (false, true)], Vec::new());
-    let timings = contest(&contenders, sheet.rounds(3, 7), |(is_mended, is_traced)| {
+    let (rounds, mut traces) = (sheet.rounds(3, 7), Vec::new());
+    let timings = contest(&[false, true], rounds, |is_mended| {
         setting.is_mended = is_mended;
-        if !is_traced {
-            return program(setting);
-        }
-        let device = setting.used_device(fault).clone();
+        program(setting)
+    })?;
+    // These come last, as the run after a long trace waits milliseconds for malloc to sort its remains.
+    setting.is_mended = false;
+    let device = setting.used_device(fault).clone();
+    let when_traced = contest(&[()], rounds, |()| {
         let (sample, trace) = traced(&device, &format!("verdicts/{name}"), || program(setting))?;
         traces.push(trace);
         Ok(sample)
@@ -114,7 +115,8 @@ fn examine(
     traces[1..].sort_by_key(|trace| trace.elapsed());
     let trace = traces.swap_remove(traces.len() / 2);
     let (verdict, gained) = (trace.verdict(), ratio(timings[0].median, timings[1].median));
-    let check = Check::from(timings.iter().all(|timing| timing.check == Check::Right));
+    let check =
+        Check::from(timings.iter().chain(&when_traced).all(|timing| timing.check == Check::Right));
 
     let mut result = sheet.result(name, &timings[0]);
     result.verified = check;
@@ -246,4 +248,29 @@ fn one_channel(setting: &mut Setting<'_>) -> Result<Sample> {
         time,
         right: stream.download(&place)?.iter().eq(input.iter().step_by(step).take(len)),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use super::*;
+
+    #[test]
+    fn no_timed_run_follows_a_traced_one() -> Result<()> {
+        static TRACED: Mutex<Vec<bool>> = Mutex::new(Vec::new());
+        let device = &Device::builder().open(DeviceSelector::Cpu)?;
+        let (job, capped) = (Job::new(device, MIB)?, device.clone());
+        let case: Case = ("any", Cause::TransferBound, 0, |s| {
+            TRACED.lock().unwrap().push(crate::measure::is_traced());
+            s.sample(Pinned, |run| run.pipeline())
+        });
+        examine(
+            &mut Sheet::new(&mut Report::default(), device, "verdicts", true),
+            &mut Setting { job, bytes: MIB, device, capped, is_mended: false },
+            case,
+        )?;
+        assert_eq!(*TRACED.lock().unwrap(), [[false; 4], [false; 4], [true; 4]].concat());
+        Ok(())
+    }
 }
