@@ -10,7 +10,7 @@ runs on a CPU device.
 
 from gpuferry import _native
 from gpuferry._chunks import map_chunks
-from gpuferry._device import Device, MemoryStats, device_count, get_device, set_device, trim
+from gpuferry._device import Device, MemoryStats, get_device, set_device, trim
 from gpuferry._errors import (
     ArgumentError,
     ArrayTypeError,
@@ -25,6 +25,7 @@ from gpuferry._errors import (
     OutOfMemoryError,
     StreamCapturedError,
 )
+from gpuferry._gpus import device_count
 from gpuferry._native import DeviceArray, Event
 from gpuferry._pinned import pinned_empty
 from gpuferry._prefetch import Prefetcher, prefetch

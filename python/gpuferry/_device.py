@@ -1,26 +1,15 @@
-"""Devices, and the choice among them."""
+"""The devices that are open, and the default among them."""
 
 import dataclasses
 import functools
 import os
-import sys
 import threading
-import warnings
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, Self, TypeVar
 
-from gpuferry import _native, _peers
-from gpuferry._errors import (
-    ArgumentError,
-    ForkError,
-    NoGpuWarning,
-    OutOfMemoryError,
-    StreamCapturedError,
-    whole_number,
-)
+from gpuferry import _gpus, _native, _peers
+from gpuferry._errors import OutOfMemoryError, StreamCapturedError, whole_number
 
-_VARIABLE = "GPUFERRY_DEVICE"
 # With more held for other libraries' work, the host waits rather than run further ahead of it.
 _MOST_HELD = 2 << 30
 
@@ -70,11 +59,11 @@ class Device(_native.Device):
         is_shared = workers is None and pinned_budget is None
         if is_shared and isinstance(which, cls):
             return which
-        ordinal = _ordinal(which)
+        ordinal = _gpus.ordinal_of(which)
         if is_shared and ordinal in _process.shared:
             return _process.shared[ordinal]  # type: ignore[return-value]
         if ordinal is not None:
-            _process.claim_driver()
+            _gpus.claim_driver()
         opened = super().__new__(
             cls,
             ordinal,
@@ -159,17 +148,6 @@ class _Process:
         # By ordinal, and by each other name that a default was looked up with.
         self.shared: dict[int | str | None, Device] = {}
         self.chosen: Device | None = None
-        self.driver_owner: int | None = None
-        self.has_warned = False
-
-    def claim_driver(self) -> None:
-        if self.driver_owner not in (None, os.getpid()):
-            raise ForkError(
-                "the GPU was in use before this process was forked; start processes with the "
-                "`spawn` method, or move the data in the parent"
-            )
-        if _gpus()[0] > 0:
-            self.driver_owner = os.getpid()
 
     def after_fork(self) -> None:
         self.opened, self.shared = [], {}
@@ -177,16 +155,7 @@ class _Process:
 
 _process = _Process()
 os.register_at_fork(after_in_child=_process.after_fork)
-_gpus = functools.cache(_native.gpu_count)
 _from_environment = functools.cache(_native.device_from_environment)
-
-
-def device_count() -> int:
-    """The number of usable GPUs."""
-    count = _gpus()[0]
-    if count > 0 and _process.driver_owner is None:
-        _process.claim_driver()
-    return count
 
 
 def set_device(device: Any) -> None:
@@ -225,47 +194,3 @@ def device_at(ordinal: int | None) -> Device:
     if chosen is not None and chosen.ordinal == ordinal:
         return chosen
     return _process.shared.get(ordinal) or Device("cpu" if ordinal is None else ordinal)
-
-
-def _ordinal(which: Any) -> int | None:
-    if type(which) is int:
-        return whole_number("device", which, 0)
-    if isinstance(which, Device):
-        return which.ordinal
-    if hasattr(which, "local_hardware_id"):
-        return None if which.platform == "cpu" else int(which.local_hardware_id)
-    # Those were JAX's devices. PyTorch's print as "cuda:1", and CuPy's have an id.
-    text = str(getattr(which, "id", which)).strip().lower()
-    if text == "auto":
-        return 0 if _has_gpu_or_warn() else None
-    if text == "cpu":
-        return None
-    if text == "cuda":
-        torch = sys.modules.get("torch")
-        return torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
-    number = text.removeprefix("cuda:")
-    if not (number.isascii() and number.isdigit() and len(number) < 10):
-        raise ArgumentError(
-            f"device is {which!r}, which is no device; use auto, cpu, or a GPU's number such as 0"
-        )
-    return int(number)
-
-
-def _has_gpu_or_warn() -> bool:
-    count, reason = _gpus()
-    if count == 0 and not _process.has_warned:
-        _process.has_warned = True
-        warnings.warn(
-            f"{reason}. The CPU device stands in; set {_VARIABLE}=cpu to choose it.",
-            NoGpuWarning,
-            stacklevel=_frames_within_package(),
-        )
-    return count > 0
-
-
-def _frames_within_package() -> int:
-    frame: FrameType | None = sys._getframe()
-    count = 0
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
-        frame, count = frame.f_back, count + 1
-    return count

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use gpuferry::{DeviceSelector, Error};
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict};
+use pyo3::types::{IntoPyDict, PyDict, PyString};
 
 use crate::error::Result;
 use crate::process::Local;
@@ -108,12 +108,31 @@ pub(crate) fn gpu_count(py: Python<'_>) -> Result<(usize, Option<String>)> {
     }
 }
 
-/// What `GPUFERRY_DEVICE` names, as `Device` takes it; None if it leaves the choice open.
+/// A device as `Device` takes it.
+#[derive(IntoPyObject)]
+pub(crate) enum Named {
+    Gpu(usize),
+    Cpu(&'static str),
+}
+
+impl Named {
+    fn by(selector: DeviceSelector) -> Option<Self> {
+        match selector {
+            DeviceSelector::Cuda(ordinal) => Some(Self::Gpu(ordinal)),
+            DeviceSelector::Cpu => Some(Self::Cpu("cpu")),
+            _ => None,
+        }
+    }
+}
+
+/// What `GPUFERRY_DEVICE` names; None if it leaves the choice open.
 #[pyfunction]
-pub(crate) fn device_from_environment() -> Result<Option<String>> {
-    Ok(match DeviceSelector::from_env()? {
-        DeviceSelector::Cuda(ordinal) => Some(format!("cuda:{ordinal}")),
-        DeviceSelector::Cpu => Some("cpu".into()),
-        _ => None,
-    })
+pub(crate) fn device_from_environment() -> Result<Option<Named>> {
+    Ok(Named::by(DeviceSelector::from_env()?))
+}
+
+/// What `text` names; None if it leaves the choice open.
+#[pyfunction]
+pub(crate) fn parse_device(text: &Bound<'_, PyString>) -> Result<Option<Named>> {
+    Ok(Named::by(text.to_string_lossy().parse()?))
 }

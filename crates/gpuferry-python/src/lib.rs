@@ -24,7 +24,7 @@ mod _native {
     use crate::{
         array::DeviceArray,
         copy::{copy, queue_copy},
-        device::{Device, device_from_environment, gpu_count},
+        device::{Device, device_from_environment, gpu_count, parse_device},
         dlpack::import_dlpack,
         pinned::PinnedMemory,
         pipeline::{fits_pipeline, run_pipeline},
