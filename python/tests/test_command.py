@@ -15,6 +15,8 @@ from rig import COMMAND, MIB, run_command
 EARLIER = b"an earlier output"
 # Without /proc the command can't name a nameless file, as on a file system that has none.
 NAMED_TEMPORARY = "mount -t tmpfs none /proc"
+# Holds a large file open before the command starts, as the loader briefly does with libc.
+SLOW_START = ["sh", "-c", '{ sleep 0.3; } < "$1"; exec "$@"', "sh"]
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +52,8 @@ def start_writing(folder, output, before=()):
         sizes = []
         for each in Path(f"/proc/{process.pid}/fd").iterdir():
             try:
-                sizes.append(each.stat().st_size)
+                if each.readlink().parent == folder:
+                    sizes.append(each.stat().st_size)
             except OSError:
                 continue
         return any(MIB < size < 1000 * MIB for size in sizes)
@@ -87,7 +90,7 @@ def test_a_signal_that_was_ignored_stays_ignored(folder):
 
 
 def test_an_input_that_shrinks_is_named(folder):
-    process = start_writing(folder, "out.npy")
+    process = start_writing(folder, "out.npy", SLOW_START)
     os.truncate(folder / "big.npy", MIB)
     assert b"big.npy shrank" in process.communicate(timeout=60)[1] and process.returncode == 1
     assert_untouched(folder)
