@@ -1,4 +1,5 @@
 import os
+import signal
 import warnings
 
 import pytest
@@ -15,6 +16,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+# A shell's background job inherits an ignored SIGINT, and gpuferry leaves ignored signals alone.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", gpuferry.NoGpuWarning)

@@ -3,6 +3,7 @@
 import _thread
 import os
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -109,6 +110,13 @@ def test_ctrl_c_ends_a_long_copy_between_its_parts():
     with pytest.raises(KeyboardInterrupt):
         gpuferry.to_host(d, out=out)
     assert not out.all()
+
+
+def test_the_signal_cases_pass_in_a_background_job():
+    case = f"{__file__}::{test_ctrl_c_ends_a_long_copy_between_its_parts.__name__}"
+    line = ["sh", "-c", '"$@" & wait $!', "sh", sys.executable, "-m", "pytest", "-q", case]
+    ended = subprocess.run(line, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 0, ended.stdout
 
 
 @pytest.mark.gpu
