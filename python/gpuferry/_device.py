@@ -25,7 +25,7 @@ class MemoryStats:
         pinned_budget: The limit on the sum of the next three.
         pinned_in_use: In pinned arrays, or held for other libraries' work.
         pinned_idle: Kept for reuse.
-        staging_reserved: Set aside for copies of ordinary memory.
+        staging_reserved: Set aside for copies of pageable memory.
         staging_pinned: The part of that which is pinned now.
         staging_refusals: How often such a copy was refused pinning or a thread, and was slower.
     """

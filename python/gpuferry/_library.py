@@ -21,7 +21,7 @@ _MOST_DIRECT = 3
 # Up to this many get an allocation each, so that keeping one doesn't keep the others.
 _MOST_APART = 64
 # Beyond this, uploads wait for a busy stream rather than take their memory twice.
-_LARGEST_STOPOVER = 1 << 30
+_MOST_BOUNCED_BYTES = 1 << 30
 
 
 class Library:
@@ -65,7 +65,7 @@ class Library:
         return self.adopt([allocate(_native.duplicate, stream, view) for view in views])
 
 
-class _Stopovers(threading.local):
+class _BounceBuffers(threading.local):
     """Keeps a thread from running far ahead of the copies that let go of our buffers."""
 
     def __init__(self) -> None:
@@ -75,7 +75,7 @@ class _Stopovers(threading.local):
     def add(self, end: _native.Event, size: int) -> None:
         self.pending.append((end, size))
         self.size += size
-        while self.pending and (self.size > _LARGEST_STOPOVER or self.pending[0][0].is_complete()):
+        while self.pending and (self.size > _MOST_BOUNCED_BYTES or self.pending[0][0].is_complete()):
             self.pending[0][0].synchronize()
             self.size -= self.pending.popleft()[1]
 
@@ -89,7 +89,7 @@ class Allocating(Library, abc.ABC):
 
     def __init__(self, device: Device, module: Any) -> None:
         super().__init__(device, module)
-        self._stopovers = _Stopovers()
+        self._bounce_buffers = _BounceBuffers()
 
     @abc.abstractmethod
     def empty(self, shape: Shape, dtype: Dtype) -> tuple[Any, int]:
@@ -101,7 +101,7 @@ class Allocating(Library, abc.ABC):
 
     def upload(self, arrays: list[Host], stream: _native.Stream | None) -> list[Any]:
         current = self.stream()
-        may_wait = sum([array.nbytes for array in arrays]) > _LARGEST_STOPOVER
+        may_wait = sum([array.nbytes for array in arrays]) > _MOST_BOUNCED_BYTES
         if may_wait or len(arrays) <= _MOST_DIRECT:
             results = [self._upload_one(array, current, stream, may_wait) for array in arrays]
         else:
@@ -148,7 +148,7 @@ class Allocating(Library, abc.ABC):
             # Libraries on the CPU know no streams.
             stream.synchronize()
         elif isinstance(source, DeviceArray):
-            self._stopovers.add(stream.record(), source.nbytes)
+            self._bounce_buffers.add(stream.record(), source.nbytes)
 
     def _empty_like(self, source: Host | View | DeviceArray) -> tuple[Any, View]:
         shape, dtype = source.shape, _dtypes.native(source.dtype)

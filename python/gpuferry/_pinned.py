@@ -36,7 +36,7 @@ def pinned_empty(
 
 
 def new_result(device: Device, shape: tuple[int, ...], dtype: _dtypes.Dtype) -> NDArray[Any]:
-    """An array that the caller fills: pinned while the budget lasts, and ordinary after that."""
+    """An array that the caller fills: pinned while the budget lasts, and pageable after that."""
     size = math.prod(shape) * dtype.itemsize
     if size >= LEAST_PINNED_RESULT:
         device._reclaim()

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpuferry import _arrays, _dtypes, _libraries, _native, _nest
+from gpuferry import _arrays, _dtypes, _libraries, _native, _pytree
 from gpuferry._arrays import Host
 from gpuferry._errors import ArgumentError, ArrayTypeError, ForkError, whole_number
 from gpuferry._library import Library
@@ -130,7 +130,7 @@ class _Pass:
         arrays = self._library.adopt(batch.upload.result())
         for position, array in zip(batch.positions, arrays, strict=True):
             batch.leaves[position] = array
-        return _nest.rebuild(batch.structure, batch.leaves)
+        return _pytree.rebuild(batch.structure, batch.leaves)
 
     def _ask_ahead(self) -> None:
         while self._items is not None and len(self._ahead) <= self._depth:
@@ -146,12 +146,12 @@ class _Pass:
                 self._uploader.shutdown(wait=False)
 
     def _send(self, item: Any) -> _Batch:
-        leaves = _nest.leaves(item)
+        leaves = _pytree.leaves(item)
         found = {at: each for at, leaf in enumerate(leaves) if (each := _movable(leaf)) is not None}
         for position in found:
             leaves[position] = None
         # The source may change its containers too, so the structure is a copy.
-        structure = _nest.rebuild(item, leaves)
+        structure = _pytree.rebuild(item, leaves)
         upload = self._uploader.submit(_native.upload, self._stream, list(found.values()))
         return _Batch(structure, leaves, list(found), upload)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuferry import _arrays, _dtypes, _libraries, _native, _nest, _pinned
+from gpuferry import _arrays, _dtypes, _libraries, _native, _pytree, _pinned
 from gpuferry._arrays import Described, Host
 from gpuferry._device import Device, get_device
 from gpuferry._errors import ArgumentError, ArrayTypeError
@@ -35,19 +35,19 @@ def to_device(
         return _libraries.choose(using, device).upload([x], None)[0]
     sources = [
         leaf if type(leaf) is np.ndarray else _arrays.host_array(leaf, "a source")
-        for leaf in _nest.leaves(x)
+        for leaf in _pytree.leaves(x)
     ]
     if device is None:
         device = device_of(stream)
     if out is None:
         library = _libraries.choose(using, device)
-        return _nest.rebuild(x, library.upload(sources, on_device(stream, library.device)))
+        return _pytree.rebuild(x, library.upload(sources, on_device(stream, library.device)))
 
     if using is not None:
         _libraries.choose(using, device)
     wanted = None if device is None else Device(device)
     copies = []
-    for source, leaf in zip(sources, _nest.leaves_like(x, out), strict=True):
+    for source, leaf in zip(sources, _pytree.leaves_like(x, out), strict=True):
         destination, carrier = _out_on_device(leaf, wanted, stream)
         _arrays.check_fit(source, destination)
         copies.append((carrier, source, destination))
@@ -60,7 +60,7 @@ def to_host(d: Any, *, out: Any = None, stream: Any = None) -> Any:
     """Copies device arrays to the host, after their library's pending work, and waits for that.
 
     Args:
-        d: An array with DLPack or `__cuda_array_interface__`, of any layout; or a nest of
+        d: An array with DLPack or `__cuda_array_interface__`, of any layout; or a pytree of
             them, as for `to_device`. One that is on the host already is copied there.
         out: Host arrays of the same structure, shapes and types to write into.
         stream: A gpuferry, PyTorch or CuPy stream that the copy comes after as well.
@@ -69,11 +69,11 @@ def to_host(d: Any, *, out: Any = None, stream: Any = None) -> Any:
         `out`, or new, writable NumPy arrays in the structure of `d`. Large ones are pinned while
         the device's budget lasts.
     """
-    sources = [_source(leaf, stream) for leaf in _nest.leaves(d)]
+    sources = [_source(leaf, stream) for leaf in _pytree.leaves(d)]
     if out is None:
-        return _nest.rebuild(d, [_download(*source) for source in sources])
+        return _pytree.rebuild(d, [_download(*source) for source in sources])
 
-    outs = [_arrays.host_array(leaf, "out", writing=True) for leaf in _nest.leaves_like(d, out)]
+    outs = [_arrays.host_array(leaf, "out", writing=True) for leaf in _pytree.leaves_like(d, out)]
     for (source, _), destination in zip(sources, outs, strict=True):
         _arrays.check_fit(source, destination)
     for (source, carrier), destination in zip(sources, outs, strict=True):

@@ -100,18 +100,18 @@ def test_files_buffers_and_scalars(tmp_path):
     assert to_host(to_device(b"abc"), out=bytearray(3)) == b"abc"
 
 
-def test_nests_keep_their_types():
+def test_pytrees_keep_their_types():
     point = collections.namedtuple("Point", "x y")
     lists = collections.defaultdict(list, k=[np.ones(1)])
-    nest = {
+    tree = {
         "a": (point(np.arange(2), np.arange(3)), []),
         "b": lists,
         "c": collections.UserDict(u=np.arange(4)),
         "d": types.MappingProxyType({"m": np.arange(5)}),
     }
-    on_device = to_device(nest)
+    on_device = to_device(tree)
     assert type(on_device["a"][0].y) is gpuferry.DeviceArray
-    assert type(lists["k"][0]) is type(nest["c"]["u"]) is np.ndarray
+    assert type(lists["k"][0]) is type(tree["c"]["u"]) is np.ndarray
     back = to_host(on_device)
     assert (type(back["a"][0]), back["a"][1], back["b"].default_factory) == (point, [], list)
     assert type(back["c"]) is collections.UserDict
@@ -124,7 +124,7 @@ def test_a_dict_whose_keys_are_its_attributes():
     assert type(to_device(batch).x) is gpuferry.DeviceArray
 
 
-def test_a_dataclass_is_a_nest():
+def test_a_dataclass_is_a_pytree():
     frame = dataclasses.make_dataclass("Frame", ["pixels", "masks"], frozen=True, slots=True)
     source, out = frame(np.ones(2), [np.arange(3)]), frame(np.zeros(2), [np.zeros(3, int)])
     on_device = to_device(source)

@@ -103,14 +103,14 @@ pub enum Error {
 
     /// A pinned buffer would exceed the budget for pinned memory.
     #[error(
-        "can't pin {requested} more bytes: {in_use} are in use of the {limit} that the budget leaves for buffers; drop pinned buffers, raise the pinned budget, or use ordinary memory"
+        "can't pin {requested} more bytes: {in_use} are in use of the {limit} that the budget leaves for buffers; drop pinned buffers, raise the pinned budget, or use pageable memory"
     )]
     #[non_exhaustive]
     PinnedBudgetExceeded { requested: usize, in_use: usize, limit: usize },
 
     /// The driver or the system would not pin memory.
     #[error(
-        "pinning {requested} bytes was refused ({reason}); use ordinary memory, which needs little or none"
+        "pinning {requested} bytes was refused ({reason}); use pageable memory, which needs little or none"
     )]
     #[non_exhaustive]
     PinningRefused { requested: usize, reason: String },

@@ -1,4 +1,4 @@
-//! Moves ordinary host memory to and from an NVIDIA GPU at the speed of the link, overlaps the
+//! Moves pageable host memory to and from an NVIDIA GPU at the speed of the link, overlaps the
 //! moves with kernels, and keeps safe code from racing a copy.
 //!
 //! ```

@@ -16,7 +16,7 @@ pub enum Route {
     Driver,
     /// The driver copied within device memory.
     OnDevice,
-    /// A kernel put the elements in their places. Ordinary memory was staged in its own order.
+    /// A kernel put the elements in their places. Pageable memory was staged in its own order.
     Repacked,
 }
 

@@ -36,17 +36,17 @@ impl Way {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Contender {
-    /// gpuferry, with ordinary memory.
+    /// gpuferry, with pageable memory.
     Ordinary,
     /// gpuferry, with its pinned memory.
     Pinned,
     /// The same, queued in a scope that then waits for it.
     Scoped,
-    /// The baseline with ordinary memory: the bare driver, or `memcpy` on the CPU device.
+    /// The baseline with pageable memory: the bare driver, or `memcpy` on the CPU device.
     Plain,
     /// The baseline with gpuferry's pinned memory.
     PlainPinned,
-    /// The baseline with ordinary memory, and a call for each run of a shape.
+    /// The baseline with pageable memory, and a call for each run of a shape.
     Loop,
     /// The bare driver with its pinned memory, flat whatever the shape. There is none on the CPU device.
     Link,

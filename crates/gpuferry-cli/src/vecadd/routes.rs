@@ -49,7 +49,7 @@ pub struct Experiment {
 struct Gpu {
     device: Device,
     add: AddKernel<f32>,
-    /// They leave ordinary memory to the driver, as a program without gpuferry would.
+    /// They leave pageable memory to the driver, as a program without gpuferry would.
     streams: Vec<Stream>,
     buffers: [DeviceBuffer<f32>; 3],
 }

@@ -84,7 +84,7 @@ pub(crate) enum Pattern {
 /// What the driver knows about a range of host memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum HostKind {
-    Ordinary,
+    Pageable,
     Pinned,
     /// It crosses the edge of a pinned range, and the driver would reject a copy of it.
     Mixed,
@@ -213,7 +213,7 @@ pub(crate) trait Backend: Send + Sync {
     ///
     /// # Safety
     /// Both sides are valid, no byte of the destination is in the block twice, and nothing conflicts
-    /// with the copy until it has ended. That holds for ordinary memory too.
+    /// with the copy until it has ended. That holds for pageable memory too.
     unsafe fn copy(&self, direction: Direction, block: &Block, stream: StreamHandle) -> Result<()>;
     /// Whether it has the kernel for `repack`.
     fn can_repack(&self) -> bool;

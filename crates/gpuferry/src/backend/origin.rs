@@ -1,4 +1,4 @@
-//! Which of the user's calls this thread is serving, for the race checker's reports.
+//! Which of the user's calls this thread works for, for the race checker's reports.
 #![forbid(unsafe_code)]
 
 use std::cell::Cell;
@@ -19,7 +19,7 @@ pub(crate) struct Origin {
 
 /// Restores the origin from before when dropped.
 #[must_use]
-pub(crate) struct Serving(Option<Origin>);
+pub(crate) struct OriginGuard(Option<Origin>);
 
 impl Origin {
     #[track_caller]
@@ -31,12 +31,12 @@ impl Origin {
         CURRENT.get().unwrap_or(Self::caller(None))
     }
 
-    pub(crate) fn serve(self) -> Serving {
-        Serving(CURRENT.replace(Some(self)))
+    pub(crate) fn attribute(self) -> OriginGuard {
+        OriginGuard(CURRENT.replace(Some(self)))
     }
 }
 
-impl Drop for Serving {
+impl Drop for OriginGuard {
     fn drop(&mut self) {
         CURRENT.set(self.0);
     }

@@ -29,7 +29,7 @@ impl PinnedRanges {
         match self.0.read().range(..end).next_back() {
             Some((&start, &len)) if start <= address && end <= start + len => HostKind::Pinned,
             Some((&start, &len)) if address < start + len => HostKind::Mixed,
-            _ => HostKind::Ordinary,
+            _ => HostKind::Pageable,
         }
     }
 }

@@ -5,7 +5,7 @@ use bytemuck::Pod;
 use super::{Device, Shared};
 use crate::backend::origin::Origin;
 use crate::error::{Error, HandoverError, Result};
-use crate::memory::{DeviceBuffer, Parked, PinnedBuffer, PitchedBuffer, Recycled, Registered};
+use crate::memory::{DeviceBuffer, PinnedBuffer, PitchedBuffer, Recycled, Registered, StableBox};
 use crate::trace::SpanKind;
 use crate::transfer;
 
@@ -27,12 +27,12 @@ impl Device {
     /// Allocates `len` zeroed elements of device memory. On return every stream sees the zeros.
     #[track_caller]
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
-        let _serving = Origin::caller(None).serve();
+        let _origin = Origin::caller(None).attribute();
         let mut buffer = DeviceBuffer::unwritten(&self.shared.memory, len)?;
-        let tag = self.tag("new buffers", &self.shared.express);
-        transfer::fill(&self.shared.express, &tag, buffer.as_view_mut(), T::zeroed())?;
+        let tag = self.tag("new buffers", &self.shared.high_priority);
+        transfer::fill(&self.shared.high_priority, &tag, buffer.as_view_mut(), T::zeroed())?;
         // Work through the raw pointer could not be ordered after a stream that the user never sees.
-        self.shared.express.synchronize().map(|()| buffer)
+        self.shared.high_priority.synchronize().map(|()| buffer)
     }
 
     /// Like [`zeros`](Self::zeros), without the time that zeroing takes.
@@ -41,7 +41,7 @@ impl Device {
     /// The elements hold whatever the memory held before. Write each before you let anyone read it.
     #[track_caller]
     pub unsafe fn unwritten<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
-        let _serving = Origin::caller(None).serve();
+        let _origin = Origin::caller(None).attribute();
         DeviceBuffer::unwritten(&self.shared.memory, len)
     }
 
@@ -92,7 +92,7 @@ impl Device {
         &self,
         buffer: B,
     ) -> Result<Registered<T, B>, HandoverError<B>> {
-        let (Shared { pinned, memory, .. }, buffer) = (&*self.shared, Parked::new(buffer));
+        let (Shared { pinned, memory, .. }, buffer) = (&*self.shared, StableBox::new(buffer));
         self.pin(|| Registered::new(pinned, &memory.outbox, &buffer))
             .map_err(|error| HandoverError { error, buffer: Some(buffer.take()) })
     }

@@ -92,7 +92,7 @@ impl DeviceBuilder {
         let open_cpu = || Self { workers, ..self.clone() }.assemble(cpu::open(checks));
         let device =
             selector.resolve(checks, |ordinal| self.assemble(cuda::open(ordinal)?), open_cpu)?;
-        let _ = device.shared.enrolment.set(trace_file::enrol(&device)?);
+        let _ = device.shared.trace_file_entry.set(trace_file::add_device(&device)?);
         Ok(device)
     }
 
@@ -113,9 +113,9 @@ impl DeviceBuilder {
             stager,
             spare_queues: SpareQueues::new(backend.clone()),
             memory: DevicePool::new(backend.clone()),
-            express: Queue::new(&backend, "express", ahead_of_kernels, Urgency::Bulk)?,
+            high_priority: Queue::new(&backend, "high_priority", ahead_of_kernels, Urgency::Bulk)?,
             recorder: Recorder::new(backend.clone()),
-            enrolment: Default::default(),
+            trace_file_entry: Default::default(),
             backend,
         };
         Ok(Device { shared: Arc::new(shared), fallback_reason: None })

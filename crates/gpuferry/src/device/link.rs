@@ -30,7 +30,7 @@ struct Side<'a> {
     is_upload: bool,
     queue: Queue,
     on_device: DeviceBuffer<u8>,
-    /// Pinned, and ordinary.
+    /// Pinned, and pageable.
     hosts: [Box<dyn DerefMut<Target = [u8]> + Send>; 2],
 }
 
@@ -60,8 +60,8 @@ impl Device {
             .iter()
             .fold(attempt(&attempts[0]), |last, next| last.or_else(|_| attempt(next)))?;
         let mut time_size = |&bytes| {
-            let [pinned, ordinary] = [0, 1].map(|memory| time_ways(&mut sides, memory, bytes));
-            Ok(LinkTimes { bytes, pinned: pinned?, ordinary: ordinary? })
+            let [pinned, pageable] = [0, 1].map(|memory| time_ways(&mut sides, memory, bytes));
+            Ok(LinkTimes { bytes, pinned: pinned?, ordinary: pageable? })
         };
         let times = sizes.iter().map(&mut time_size).collect::<Result<Vec<_>>>()?;
         Link::try_from(times).map_err(|problem| Error::invalid("link", problem))
@@ -86,7 +86,7 @@ fn time_ways([up, down]: &mut [Side<'_>; 2], memory: usize, bytes: usize) -> Res
 
 impl<'a> Side<'a> {
     fn new(device: &'a Device, is_upload: bool, bytes: usize, must_pin: bool) -> Result<Self> {
-        let ordinary = || {
+        let pageable = || {
             let mut memory: Vec<u8> = bytemuck::try_zeroed_vec(bytes)
                 .map_err(|()| Error::OutOfHostMemory { requested: bytes })?;
             pages::advise_huge(memory.as_mut_ptr(), bytes);
@@ -96,7 +96,7 @@ impl<'a> Side<'a> {
         };
         let pinned: Box<dyn DerefMut<Target = [u8]> + Send> = match device.pinned_zeros(bytes) {
             // Where nothing can be pinned, this is all that the link does.
-            Err(_) if !must_pin => ordinary()?,
+            Err(_) if !must_pin => pageable()?,
             pinned => Box::new(pinned?),
         };
         let queue = Queue::internal(&device.shared.backend, "link")?;
@@ -105,7 +105,7 @@ impl<'a> Side<'a> {
             is_upload,
             queue,
             on_device: device.zeros(bytes)?,
-            hosts: [pinned, ordinary()?],
+            hosts: [pinned, pageable()?],
         })
     }
 
@@ -127,8 +127,8 @@ impl<'a> Side<'a> {
             ends.reverse();
         }
         let tag = self.device.tag("link", &self.queue);
-        let means = self.device.means(&tag);
-        Transfer::plan(&ends[0], &ends[1], RouteChoice::Auto, Urgency::Bulk, means)?
+        let resources = self.device.resources(&tag);
+        Transfer::plan(&ends[0], &ends[1], RouteChoice::Auto, Urgency::Bulk, resources)?
             .run(&self.queue)
             .map(drop)
     }

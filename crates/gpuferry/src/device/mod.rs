@@ -27,7 +27,7 @@ use crate::memory::{DevicePool, PinnedPool};
 use crate::order::{Queue, SpareQueues};
 use crate::trace::SpanKind;
 use crate::trace::record::{Recorder, StreamTag};
-use crate::transfer::Means;
+use crate::transfer::Resources;
 use crate::transfer::staging::Stager;
 
 /// An open GPU, or the CPU device. Clones share its pools and workers.
@@ -49,9 +49,9 @@ pub(crate) struct Shared {
     pub(crate) callback_panics: Arc<CallbackPanics>,
     pinned_budget: usize,
     /// Zeroes new buffers and repacks bands. It goes ahead of users' kernels, and never waits for their work.
-    pub(crate) express: Queue,
+    pub(crate) high_priority: Queue,
     pub(crate) recorder: Arc<Recorder>,
-    enrolment: OnceLock<Option<trace_file::Enrolment>>,
+    trace_file_entry: OnceLock<Option<trace_file::Entry>>,
 }
 
 /// How much memory a [`Device`] holds. Sizes are in bytes.
@@ -153,9 +153,9 @@ impl Device {
     }
 
     #[inline]
-    pub(crate) fn means<'a>(&'a self, tag: &'a StreamTag) -> Means<'a> {
-        let Shared { stager, memory, express, .. } = &*self.shared;
-        Means { stager, memory, express, tag }
+    pub(crate) fn resources<'a>(&'a self, tag: &'a StreamTag) -> Resources<'a> {
+        let Shared { stager, memory, high_priority, .. } = &*self.shared;
+        Resources { stager, memory, high_priority, tag }
     }
 
     /// Releases what a wait has shown to be unused. No lock may be held.

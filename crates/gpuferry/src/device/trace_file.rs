@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::Device;
 use crate::backend::callback;
 use crate::error::{Error, Result};
-use crate::host::process::{Home, at_exit};
+use crate::host::process::{ProcessId, at_exit};
 use crate::trace::{Recording, Report, Trace};
 
 const VARIABLE: &str = "GPUFERRY_TRACE";
@@ -22,7 +22,7 @@ static FILE: OnceLock<Result<Option<TraceFile>>> = OnceLock::new();
 
 struct TraceFile {
     path: PathBuf,
-    home: Home,
+    process: ProcessId,
     traces: Mutex<Traces>,
 }
 
@@ -34,12 +34,14 @@ struct Traces {
 }
 
 /// A device's part in the file. Dropping it ends the recording, which would keep the device alive.
-pub(super) struct Enrolment(&'static TraceFile, usize);
+pub(super) struct Entry(&'static TraceFile, usize);
 
 /// `None` unless the variable is set.
-pub(super) fn enrol(device: &Device) -> Result<Option<Enrolment>> {
+pub(super) fn add_device(device: &Device) -> Result<Option<Entry>> {
     let file = FILE.get_or_init(TraceFile::from_env).as_ref().map_err(Error::clone)?;
-    let Some(file) = file.as_ref().filter(|file| file.home.is_here()) else { return Ok(None) };
+    let Some(file) = file.as_ref().filter(|file| file.process.is_current()) else {
+        return Ok(None);
+    };
     let program = std::env::args_os().next().map(PathBuf::from).unwrap_or_default();
     let recording =
         device.start_trace(program.file_name().unwrap_or_default().to_string_lossy())?;
@@ -48,7 +50,7 @@ pub(super) fn enrol(device: &Device) -> Result<Option<Enrolment>> {
     let traces = &mut *file.traces.lock();
     traces.opened += 1;
     traces.running.insert(traces.opened, recording);
-    Ok(Some(Enrolment(file, traces.opened)))
+    Ok(Some(Entry(file, traces.opened)))
 }
 
 impl TraceFile {
@@ -77,7 +79,7 @@ impl TraceFile {
                 format!("can't write {name} ({error}); name a file in a folder that exists"),
             )
         })?;
-        Ok(Some(Self { path, home: Home::default(), traces: Mutex::default() }))
+        Ok(Some(Self { path, process: ProcessId::default(), traces: Mutex::default() }))
     }
 
     fn write(&self) -> Result<()> {
@@ -96,18 +98,20 @@ fn has_spans(trace: &Trace) -> bool {
 
 extern "C" fn write_at_exit() {
     if let Some(Ok(Some(file))) = FILE.get()
-        && file.home.is_here()
+        && file.process.is_current()
         && let Ok(Err(error)) = callback::contain(|| file.write())
     {
         let _ = writeln!(std::io::stderr(), "gpuferry: no trace was saved: {error}");
     }
 }
 
-impl Drop for Enrolment {
+impl Drop for Entry {
     fn drop(&mut self) {
         let Self(file, number) = *self;
         callback::release(move || {
-            let Some(mut traces) = file.home.is_here().then(|| file.traces.lock()) else { return };
+            let Some(mut traces) = file.process.is_current().then(|| file.traces.lock()) else {
+                return;
+            };
             let recording = traces.running.remove(&number);
             let trace = recording.as_ref().and_then(|recording| recording.snapshot().ok());
             traces.closed.extend(trace.filter(has_spans));

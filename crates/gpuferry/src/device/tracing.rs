@@ -14,7 +14,7 @@ impl Device {
     ///
     /// It may wait for the GPU's pending work. The process's first recording on a GPU also measures the
     /// link, which takes a few tenths of a second, and meanwhile up to 256 MiB each of device memory,
-    /// ordinary memory, and pinned memory outside this device's budget.
+    /// pageable memory, and pinned memory outside this device's budget.
     pub fn start_trace(&self, name: impl Into<String>) -> Result<Recording> {
         callback::forbid()?;
         let machine = Machine {

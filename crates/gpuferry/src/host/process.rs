@@ -10,9 +10,9 @@ static FORKS: AtomicUsize = AtomicUsize::new(0);
 
 /// The process in which something was made. A forked child has none of its threads, nor its driver.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Home(usize);
+pub(crate) struct ProcessId(usize);
 
-impl Default for Home {
+impl Default for ProcessId {
     fn default() -> Self {
         static WATCH: Once = Once::new();
         extern "C" fn in_child() {
@@ -24,15 +24,15 @@ impl Default for Home {
     }
 }
 
-impl Home {
+impl ProcessId {
     #[inline]
-    pub(crate) fn is_here(self) -> bool {
+    pub(crate) fn is_current(self) -> bool {
         self.0 == FORKS.load(Ordering::Relaxed)
     }
 
     #[inline]
     pub(crate) fn check(self) -> Result<()> {
-        if self.is_here() { Ok(()) } else { Err(Error::Forked {}) }
+        if self.is_current() { Ok(()) } else { Err(Error::Forked {}) }
     }
 }
 

@@ -72,7 +72,7 @@ fn scoped(device: &Device, step: &dyn Fn()) -> Result<()> {
     Ok(())
 }
 
-/// An urgent stream makes the bulk copy take turns with a companion.
+/// An urgent stream makes the bulk copy take turns with a second stream.
 fn sliced(device: &Device, step: &dyn Fn()) -> Result<()> {
     let (_urgent, stream) =
         (device.stream_builder().priority(Priority::High).build()?, device.stream()?);

@@ -157,7 +157,7 @@ impl<'a> Launch<'a> {
     /// uses stays valid, and free of conflicting work, until it has ended.
     #[track_caller]
     pub unsafe fn submit(mut self) -> Result<()> {
-        let _serving = self.stream.serve();
+        let _origin = self.stream.attribute();
         let (grid, block) = self.shape()?;
         self.check_arguments()?;
         if let Some(module) = &self.kernel.module {

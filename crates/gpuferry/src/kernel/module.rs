@@ -4,9 +4,11 @@ use std::ffi::CString;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Kernel, image};
+use super::image;
 use crate::backend::cuda::nvrtc::{self, Compiled};
-use crate::backend::{Access, ModuleHandle, NEEDS_GPU, SharedBackend, callback, check_same_device};
+use crate::backend::{
+    Access, Function, ModuleHandle, NEEDS_GPU, SharedBackend, callback, check_same_device,
+};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::memory::DevicePool;
@@ -18,6 +20,15 @@ use crate::order::{Region, Tracker, Use};
 pub struct Module {
     loaded: Arc<Loaded>,
     symbols: Arc<[String]>,
+}
+
+/// Code to launch, from [`Module::kernel`] for a GPU or [`Kernel::from_fn`] for the CPU device.
+#[derive(Clone)]
+pub struct Kernel {
+    pub(super) name: Arc<str>,
+    pub(super) function: Function,
+    /// `None` for a closure.
+    pub(super) module: Option<Arc<Loaded>>,
 }
 
 pub(super) struct Loaded {
@@ -169,6 +180,19 @@ impl Module {
 impl fmt::Debug for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Module").field(&self.symbols).finish()
+    }
+}
+
+impl Kernel {
+    /// The name in the module, or the one given with the closure.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Kernel").field(&self.name).finish()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::parked::{Outbox, Parked};
+use super::stable_box::{Outbox, StableBox};
 use crate::backend::{SharedBackend, callback};
 use crate::error::{Error, Result};
 use crate::order::{Deferred, Fence, Region, Tracker};
@@ -31,7 +31,7 @@ pub(crate) struct Allocation {
 
 enum Owner {
     Ours(Memory),
-    Foreign(Parked<Box<dyn Send>>),
+    Foreign(StableBox<Box<dyn Send>>),
 }
 
 /// Frees at once when dropped, so it leaves an [`Allocation`] only for [`Deferred`].
@@ -79,7 +79,7 @@ impl DevicePool {
         bytes: usize,
         owner: Option<Box<dyn Send>>,
     ) -> Allocation {
-        self.track(address, bytes, owner.map(Parked::new).map(Owner::Foreign))
+        self.track(address, bytes, owner.map(StableBox::new).map(Owner::Foreign))
     }
 
     fn track(self: &Arc<Self>, address: usize, bytes: usize, owner: Option<Owner>) -> Allocation {
@@ -93,7 +93,7 @@ impl DevicePool {
     }
 
     /// Keeps a user's buffer alive until `fences` have ended.
-    pub(crate) fn keep<B: Send + 'static>(&self, fences: Vec<Fence>, buffer: Parked<B>) {
+    pub(crate) fn keep<B: Send + 'static>(&self, fences: Vec<Fence>, buffer: StableBox<B>) {
         self.guests.hold(fences, self.outbox.hold(buffer));
     }
 

@@ -2,22 +2,22 @@
 
 mod buffer;
 mod device_pool;
-mod parked;
 mod pinned;
 mod pinned_pool;
 mod pinned_range;
 mod pitched;
 mod registered;
+mod stable_box;
 mod view;
 
 pub use self::buffer::DeviceBuffer;
 pub(crate) use self::device_pool::{Allocation, DevicePool};
-pub(crate) use self::parked::Parked;
 pub use self::pinned::PinnedBuffer;
 pub(crate) use self::pinned_pool::{PinnedPool, Recycled, Registration};
 pub(crate) use self::pinned_range::PinnedRange;
 pub use self::pitched::PitchedBuffer;
 pub use self::registered::Registered;
 pub(crate) use self::registered::bytes_of;
+pub(crate) use self::stable_box::StableBox;
 pub(crate) use self::view::Elements;
 pub use self::view::{DeviceView, DeviceViewMut};

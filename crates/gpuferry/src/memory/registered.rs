@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::parked::{Outbox, Parked};
 use super::pinned_pool::{PinnedPool, Registration};
+use super::stable_box::{Outbox, StableBox};
 use crate::backend::{Access, callback};
 use crate::error::{HandoverError, Result};
 
@@ -22,7 +22,7 @@ pub struct Registered<T, B = Vec<T>> {
     len: usize,
     /// `None` if there was nothing to pin.
     registration: Option<Arc<Registration>>,
-    buffer: Parked<B>,
+    buffer: StableBox<B>,
     element: PhantomData<T>,
 }
 
@@ -31,14 +31,14 @@ impl<T: Pod, B: AsMut<[T]> + Send + 'static> Registered<T, B> {
     pub(crate) fn new(
         pool: &Arc<PinnedPool>,
         outbox: &Arc<Outbox>,
-        buffer: &Parked<B>,
+        buffer: &StableBox<B>,
     ) -> Result<Self> {
         let (memory, len) = buffer.with(|buffer| {
             let elements = buffer.as_mut();
             let len = elements.len();
             (bytes_of(&raw mut *elements), len)
         });
-        // SAFETY: the memory is borrowed exclusively from the parked buffer, which is taken back
+        // SAFETY: the memory is borrowed exclusively from the boxed buffer, which is taken back
         // only after the registration has ended.
         let registration =
             unsafe { pool.register(memory, Access::Write, || outbox.hold(buffer.clone())) }?;

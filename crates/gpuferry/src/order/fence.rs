@@ -126,7 +126,7 @@ impl Fence {
     pub(crate) fn outcome(&self) -> Option<Result<()>> {
         match self.query() {
             Ok(complete) => complete.then_some(Ok(())),
-            Err(_) => Some(super::insist(|| self.wait())),
+            Err(_) => Some(super::wait_or_abort(|| self.wait())),
         }
     }
 

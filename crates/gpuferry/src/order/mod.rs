@@ -9,8 +9,8 @@
 
 mod deferred;
 mod fence;
+mod preemption;
 mod queue;
-mod relay;
 mod spare;
 mod tracker;
 
@@ -23,7 +23,7 @@ use crate::error::{Error, Result};
 
 /// Waits for work that uses borrowed memory. If no attempt proves that the work has ended, the
 /// borrow may not end either, and only aborting prevents that.
-fn insist(mut wait: impl FnMut() -> Result<()>) -> Result<()> {
+fn wait_or_abort(mut wait: impl FnMut() -> Result<()>) -> Result<()> {
     const ATTEMPTS: usize = 3;
     let is_proof = |waited: &Result<()>| waited.as_ref().err().is_none_or(Error::is_device_lost);
     let waited =

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::fence::{Fence, Timeline};
-use super::relay::Relay;
+use super::preemption::Preemption;
 use super::tracker::Use;
 use crate::backend::{
     Backend, SharedBackend, StreamHandle, StreamKey, StreamTraits, callback, check_same_device,
@@ -41,7 +41,7 @@ pub(crate) struct Queue {
     /// The one thread on which the handle means this stream, if there is only one.
     thread: Option<ThreadId>,
     urgency: Urgency,
-    relay: Mutex<Option<Relay>>,
+    preemption: Mutex<Option<Preemption>>,
 }
 
 impl Queue {
@@ -80,7 +80,7 @@ impl Queue {
             traits,
             thread: (handle == StreamHandle::PER_THREAD).then(|| std::thread::current().id()),
             urgency,
-            relay: Mutex::new(None),
+            preemption: Mutex::new(None),
         }
     }
 
@@ -160,24 +160,24 @@ impl Queue {
         Ok(())
     }
 
-    /// Whether a copy over the link has to leave gaps, as there are urgent streams.
-    pub(crate) fn makes_way(&self, urgency: Urgency) -> bool {
+    /// Whether a copy over the link needs preemption points, as there are urgent streams.
+    pub(crate) fn is_preemptible(&self, urgency: Urgency) -> bool {
         urgency == Urgency::Bulk && self.backend().urgent_streams().load(Ordering::Relaxed) > 0
     }
 
-    /// Within an operation, has `queue` queue a copy of `bytes` in slices that leave those gaps.
+    /// Within an operation, has `queue` queue a copy of `bytes` in slices, with those points between.
     /// `bytes` is not zero.
-    pub(crate) fn share_link(
+    pub(crate) fn queue_preemptible(
         &self,
         bytes: usize,
         queue: impl FnMut(Range<usize>, StreamHandle) -> Result<()>,
     ) -> Result<()> {
-        let mut relay = self.relay.lock();
-        let relay = match &mut *relay {
-            Some(relay) => relay,
-            none => none.insert(Relay::new(self.backend(), self.traits.blocking)?),
+        let mut preemption = self.preemption.lock();
+        let preemption = match &mut *preemption {
+            Some(preemption) => preemption,
+            none => none.insert(Preemption::new(self.backend(), self.traits.blocking)?),
         };
-        relay.carry(self.handle, bytes, queue)
+        preemption.queue_slices(self.handle, bytes, queue)
     }
 
     pub(crate) fn wait_for_dependencies(&self, uses: &[Use<'_>]) -> Result<Vec<Fence>> {
@@ -210,7 +210,7 @@ impl Queue {
     /// Like `synchronize`, but the work has ended even when this returns an error.
     pub(crate) fn drain(&self) -> Result<()> {
         let mut refused_at = None;
-        super::insist(|| {
+        super::wait_or_abort(|| {
             loop {
                 match self.synchronize() {
                     // The capture may have begun between the question and the wait.

@@ -7,7 +7,7 @@ use std::fmt;
 
 use bytemuck::Pod;
 
-use super::manifest::Manifest;
+use super::chunk_layout::ChunkLayout;
 use super::operand::{Operand, Role};
 use crate::error::{Error, Result};
 use crate::kernel::{AddKernel, Addable, CopyKernel};
@@ -26,8 +26,8 @@ use crate::stream::Stream;
 pub struct Chunk<'a> {
     index: usize,
     stream: &'a Stream,
-    berth: Region<'a>,
-    manifest: &'a Manifest,
+    slot: Region<'a>,
+    layout: &'a ChunkLayout,
     /// Which operands have been handed out as exclusive views.
     taken: Vec<Cell<bool>>,
 }
@@ -36,10 +36,10 @@ impl<'a> Chunk<'a> {
     pub(super) fn new(
         index: usize,
         stream: &'a Stream,
-        berth: Region<'a>,
-        manifest: &'a Manifest,
+        slot: Region<'a>,
+        layout: &'a ChunkLayout,
     ) -> Self {
-        Self { index, stream, berth, manifest, taken: vec![Cell::new(false); manifest.parts.len()] }
+        Self { index, stream, slot, layout, taken: vec![Cell::new(false); layout.parts.len()] }
     }
 
     /// This chunk's number, from 0.
@@ -49,22 +49,22 @@ impl<'a> Chunk<'a> {
 
     /// The number of rows before this chunk.
     pub fn row_offset(&self) -> usize {
-        self.manifest.rows.start
+        self.layout.rows.start
     }
 
     /// The number of rows in this chunk, without its halo. A view's `len` counts its elements.
     pub fn rows(&self) -> usize {
-        self.manifest.rows.len()
+        self.layout.rows.len()
     }
 
     /// The rows that each input has before this chunk's own. See [`Pipeline::halo`](crate::Pipeline::halo).
     pub fn halo_before(&self) -> usize {
-        self.manifest.halo[0]
+        self.layout.halo[0]
     }
 
     /// The rows that each input has after this chunk's own.
     pub fn halo_after(&self) -> usize {
-        self.manifest.halo[1]
+        self.layout.halo[1]
     }
 
     /// The stream for this chunk's work. It is the same for every chunk of a run on one device.
@@ -90,7 +90,7 @@ impl<'a> Chunk<'a> {
     fn elements<T: Pod>(&self, role: Role, index: usize) -> Result<Elements<'_, T>> {
         let position = self.position(role, index)?;
         let (Operand { element, len, .. }, name) =
-            (&self.manifest.parts[position].operand, role.name());
+            (&self.layout.parts[position].operand, role.name());
         if element.id != TypeId::of::<T>() {
             let problem = format!(
                 "{name} {index} holds {0}, not {1}; ask for {0} and cast the view",
@@ -108,7 +108,7 @@ impl<'a> Chunk<'a> {
     }
 
     fn position(&self, role: Role, index: usize) -> Result<usize> {
-        let parts = &self.manifest.parts;
+        let parts = &self.layout.parts;
         let positions = (0..parts.len()).filter(|&position| parts[position].role() == role);
         positions.clone().nth(index).ok_or_else(|| {
             Error::invalid(
@@ -124,7 +124,7 @@ impl<'a> Chunk<'a> {
 
     /// The built-in kernels pair elements by their index, which a halo would shift.
     fn check_no_halo(&self) -> Result<()> {
-        let [before, after] = self.manifest.halo;
+        let [before, after] = self.layout.halo;
         if before + after == 0 {
             return Ok(());
         }
@@ -135,7 +135,7 @@ impl<'a> Chunk<'a> {
     }
 
     fn take(&self, position: usize) -> Result<Region<'_>> {
-        let role = self.manifest.parts[position].role();
+        let role = self.layout.parts[position].role();
         if role != Role::Input && self.taken[position].replace(true) {
             return Err(Error::invalid(
                 "chunk",
@@ -145,7 +145,7 @@ impl<'a> Chunk<'a> {
                 ),
             ));
         }
-        Ok(self.manifest.parts[position].region(self.berth))
+        Ok(self.layout.parts[position].region(self.slot))
     }
 }
 
@@ -153,7 +153,7 @@ impl fmt::Debug for Chunk<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Chunk")
             .field("index", &self.index)
-            .field("rows", &self.manifest.rows)
+            .field("rows", &self.layout.rows)
             .finish_non_exhaustive()
     }
 }

@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use bytemuck::Pod;
 
-use super::flight::Flights;
-use super::manifest::{Cargo, Manifest, Part};
+use super::chunk_layout::{ChunkLayout, ChunkSource, Part};
 use super::operand::{Operand, Role};
 use super::plan::{ALIGNMENT, DEPTH, check_not_zero};
+use super::run::Run;
 use super::{Chunk, PipelineSummary};
 use crate::backend::origin::Origin;
 use crate::device::Device;
@@ -97,14 +97,14 @@ impl<'a, T: Pod> FramePipeline<'a, T> {
         compute: impl FnMut(&Chunk<'_>) -> Result<()>,
         deliver: impl FnMut(F, &[U]) -> Result<()>,
     ) -> Result<PipelineSummary> {
-        let (started, _serving) = (Instant::now(), Origin::caller(None).serve());
+        let (started, _origin) = (Instant::now(), Origin::caller(None).attribute());
         check_not_zero("pipeline depth", Some(self.depth))?;
         let frames = frames.into_iter();
-        let mut cargo = Frames { settings: &self, frames, deliver, berths: Vec::new(), rows: 0 };
-        // SAFETY: a frame and its result stay untouched in their berth until they are delivered.
-        let summary = unsafe { Flights::new(self.device, &mut cargo, self.depth) }?.run(compute)?;
+        let mut source = Frames { settings: &self, frames, deliver, slots: Vec::new(), rows: 0 };
+        // SAFETY: a frame and its result stay untouched in their device slot until they are delivered.
+        let summary = unsafe { Run::new(self.device, &mut source, self.depth) }?.run(compute)?;
         Ok(PipelineSummary {
-            device_bytes: cargo.berths.iter().map(|berth| berth.memory.len()).sum(),
+            device_bytes: source.slots.iter().map(|slot| slot.memory.len()).sum(),
             elapsed: started.elapsed(),
             ..summary
         })
@@ -115,11 +115,11 @@ struct Frames<'a, T, I: Iterator, U, D> {
     settings: &'a FramePipeline<'a, T>,
     frames: I,
     deliver: D,
-    berths: Vec<Berth<I::Item, U>>,
+    slots: Vec<DeviceSlot<I::Item, U>>,
     rows: usize,
 }
 
-struct Berth<F, U> {
+struct DeviceSlot<F, U> {
     /// Boxed, so that its elements stay where they are.
     frame: Option<Box<F>>,
     memory: DeviceBuffer<u8>,
@@ -128,7 +128,7 @@ struct Berth<F, U> {
     result_len: usize,
 }
 
-impl<T: Pod, I, U: Pod, D> Cargo for Frames<'_, T, I, U, D>
+impl<T: Pod, I, U: Pod, D> ChunkSource for Frames<'_, T, I, U, D>
 where
     I: Iterator<Item: AsRef<[T]>>,
     D: FnMut(I::Item, &[U]) -> Result<()>,
@@ -137,16 +137,21 @@ where
         FRAMES
     }
 
-    fn load(&mut self, chunk: usize) -> Result<Option<Manifest>> {
+    fn load(&mut self, chunk: usize) -> Result<Option<ChunkLayout>> {
         let Some(frame) = self.frames.next() else { return Ok(None) };
         let FramePipeline { device, layout, output_len, depth, route } = *self.settings;
         let allocate = |bytes| DeviceBuffer::unwritten(&device.shared.memory, bytes);
         if chunk < depth {
             let results = Box::new(Vec::new());
-            self.berths.push(Berth { frame: None, memory: allocate(0)?, results, result_len: 0 });
+            self.slots.push(DeviceSlot {
+                frame: None,
+                memory: allocate(0)?,
+                results,
+                result_len: 0,
+            });
         }
-        let berth = &mut self.berths[chunk % depth];
-        let elements: &[T] = (**berth.frame.insert(Box::new(frame))).as_ref();
+        let slot = &mut self.slots[chunk % depth];
+        let elements: &[T] = (**slot.frame.insert(Box::new(frame))).as_ref();
         let whole = elements.endpoint()?;
         let picked = match &layout {
             Some(layout) => {
@@ -156,23 +161,23 @@ where
         };
         let input = Operand::new::<T>(Role::Input, &picked)?.routed(device, route);
 
-        berth.result_len = output_len.unwrap_or(input.len);
-        let output_bytes = byte_size::<U>(berth.result_len)?.next_multiple_of(ALIGNMENT);
+        slot.result_len = output_len.unwrap_or(input.len);
+        let output_bytes = byte_size::<U>(slot.result_len)?.next_multiple_of(ALIGNMENT);
         let bytes = output_bytes.saturating_add(input.upload.bytes());
-        if berth.memory.len() < bytes {
+        if slot.memory.len() < bytes {
             // The old one goes first, as there may be no room for both.
-            berth.memory = allocate(0)?;
-            berth.memory = allocate(bytes)?;
+            slot.memory = allocate(0)?;
+            slot.memory = allocate(bytes)?;
         }
-        if berth.results.len() < berth.result_len {
+        if slot.results.len() < slot.result_len {
             // Doubling keeps frames that grow from filling the pinned pool with outgrown blocks.
-            let doubled = berth.results.len().saturating_mul(2);
-            berth.results = host_memory(device, berth.result_len.max(doubled))?;
+            let doubled = slot.results.len().saturating_mul(2);
+            slot.results = host_memory(device, slot.result_len.max(doubled))?;
         }
-        let result = Endpoint::writing(&mut berth.results[..berth.result_len]);
+        let result = Endpoint::writing(&mut slot.results[..slot.result_len]);
         let output = Operand::new::<U>(Role::Output, &result)?.routed(device, route);
 
-        let region = berth.memory.elements().region;
+        let region = slot.memory.elements().region;
         let parts = [(&input, output_bytes), (&output, 0)]
             .map(|(operand, offset)| Part::new(operand, 0..operand.len, region, offset));
         let first_row = self.rows;
@@ -182,7 +187,7 @@ where
                 usize::MAX
             ))
         })?;
-        Ok(Some(Manifest {
+        Ok(Some(ChunkLayout {
             rows: first_row..self.rows,
             halo: [0; 2],
             neighbours: [chunk, usize::MAX],
@@ -191,13 +196,13 @@ where
         }))
     }
 
-    fn berth(&self, chunk: usize) -> Region<'_> {
-        self.berths[chunk % self.settings.depth].memory.elements().region
+    fn slot(&self, chunk: usize) -> Region<'_> {
+        self.slots[chunk % self.settings.depth].memory.elements().region
     }
 
     fn deliver(&mut self, chunk: usize) -> Result<()> {
-        let Berth { frame, results, result_len, .. } =
-            &mut self.berths[chunk % self.settings.depth];
+        let DeviceSlot { frame, results, result_len, .. } =
+            &mut self.slots[chunk % self.settings.depth];
         let frame = frame.take().expect("each chunk is loaded once and delivered once");
         (self.deliver)(*frame, &results[..*result_len])
     }
@@ -216,6 +221,6 @@ fn host_memory<U: Pod>(device: &Device, len: usize) -> Result<Box<dyn DerefMut<T
         return Ok(Box::new(pinned));
     }
     let requested = byte_size::<U>(len)?;
-    let ordinary = bytemuck::try_zeroed_vec(len).map_err(|()| Error::OutOfHostMemory { requested });
-    Ok(Box::new(ordinary?))
+    let pageable = bytemuck::try_zeroed_vec(len).map_err(|()| Error::OutOfHostMemory { requested });
+    Ok(Box::new(pageable?))
 }

@@ -1,11 +1,11 @@
 //! Streams host arrays through a kernel in chunks, whose upload, compute and download overlap.
 
 mod chunk;
-mod flight;
+mod chunk_layout;
 mod frames;
-mod manifest;
 mod operand;
 mod plan;
+mod run;
 mod summary;
 #[cfg(test)]
 mod tests;
@@ -18,11 +18,11 @@ use std::time::Instant;
 use bytemuck::Pod;
 
 pub use self::chunk::Chunk;
-use self::flight::Flights;
+use self::chunk_layout::{ChunkLayout, ChunkSource};
 pub use self::frames::FramePipeline;
-use self::manifest::{Cargo, Manifest};
 use self::operand::{Operand, Role};
-use self::plan::{Plan, Wishes};
+use self::plan::{Plan, Settings};
+use self::run::Run;
 pub use self::summary::PipelineSummary;
 use crate::backend::origin::Origin;
 use crate::device::Device;
@@ -34,7 +34,7 @@ use crate::transfer::{Destination, Endpoint, Source};
 
 /// Takes host arrays of any size through the device, a chunk at a time.
 ///
-/// Each operand may be pinned or ordinary memory, and have its own element type and layout. All are
+/// Each operand may be pinned or pageable memory, and have its own element type and layout. All are
 /// cut at the same rows. By default those are the first axis if an operand has a shape, and otherwise
 /// single elements.
 ///
@@ -55,7 +55,7 @@ pub struct Pipeline<'a> {
     device: &'a Device,
     /// A bad one is reported by `run`.
     operands: Vec<Result<Operand>>,
-    wishes: Wishes,
+    settings: Settings,
     route: RouteChoice,
     borrows: PhantomData<&'a mut [u8]>,
 }
@@ -66,7 +66,7 @@ impl<'a> Pipeline<'a> {
         Self {
             device,
             operands: Vec::new(),
-            wishes: Wishes::default(),
+            settings: Settings::default(),
             route: RouteChoice::Auto,
             borrows: PhantomData,
         }
@@ -95,7 +95,7 @@ impl<'a> Pipeline<'a> {
     /// Treats each operand as `count` rows, so that operands may differ in their elements to a row.
     /// No chunk splits a row. Without this or a shape, all operands must be equally long.
     pub fn rows(mut self, count: usize) -> Self {
-        self.wishes.rows = Some(count);
+        self.settings.rows = Some(count);
         self
     }
 
@@ -103,33 +103,33 @@ impl<'a> Pipeline<'a> {
     /// the array's ends, so that a stencil gives its unchunked result. [`Chunk::halo_before`] and
     /// [`Chunk::halo_after`] count them. Outputs and in-place operands have the chunk's own rows alone.
     pub fn halo(mut self, rows: usize) -> Self {
-        self.wishes.halo = rows;
+        self.settings.halo = rows;
         self
     }
 
     /// Works on this range of the rows alone. The others are never written, and are read only as a
     /// halo. [`Chunk::row_offset`] still counts from the operands' start.
     pub fn only_rows(mut self, rows: Range<usize>) -> Self {
-        self.wishes.only_rows = Some(rows);
+        self.settings.only_rows = Some(rows);
         self
     }
 
     /// Fixes the rows in a chunk; the last may have fewer. By default they follow from the sizes.
     pub fn chunk_rows(mut self, rows: usize) -> Self {
-        self.wishes.chunk_rows = Some(rows);
+        self.settings.chunk_rows = Some(rows);
         self
     }
 
     /// Sets the most chunks that are on the device at once. Full overlap takes at least three.
     pub fn depth(mut self, chunks: usize) -> Self {
-        self.wishes.depth = Some(chunks);
+        self.settings.depth = Some(chunks);
         self
     }
 
     /// Limits the device memory that the run takes. By default the limit is half the device's, and
     /// the run makes do with less if less is free.
     pub fn device_budget(mut self, bytes: usize) -> Self {
-        self.wishes.budget = Some(bytes);
+        self.settings.budget = Some(bytes);
         self
     }
 
@@ -145,14 +145,14 @@ impl<'a> Pipeline<'a> {
     /// After an error or a panic no work on a chunk is left running, and outputs may be partly written.
     #[track_caller]
     pub fn run(self, compute: impl FnMut(&Chunk<'_>) -> Result<()>) -> Result<PipelineSummary> {
-        let (started, _serving) = (Instant::now(), Origin::caller(None).serve());
+        let (started, _origin) = (Instant::now(), Origin::caller(None).attribute());
         let routed = |operand: Result<Operand>| Ok(operand?.routed(self.device, self.route));
         let operands = self.operands.into_iter().map(routed).collect::<Result<_>>()?;
-        let mut arrays = Arrays::new(self.device, operands, &self.wishes)?;
+        let mut arrays = Arrays::new(self.device, operands, &self.settings)?;
         let depth = arrays.plan.depth.max(1);
         // SAFETY: the operands are borrowed for `'a`, exclusively where they are written, chunks
         // overlap only where they are read, and the flights are dropped by the end of this statement.
-        let summary = unsafe { Flights::new(self.device, &mut arrays, depth) }?.run(compute)?;
+        let summary = unsafe { Run::new(self.device, &mut arrays, depth) }?.run(compute)?;
         Ok(PipelineSummary {
             depth: arrays.plan.depth,
             device_bytes: arrays.memory.len(),
@@ -171,9 +171,9 @@ struct Arrays {
 }
 
 impl Arrays {
-    fn new(device: &Device, operands: Vec<Operand>, wishes: &Wishes) -> Result<Self> {
-        let plan_within = |budget| Plan::new(&operands, wishes, budget);
-        let mut plan = plan_within(wishes.budget.unwrap_or(device.info().total_memory / 2))?;
+    fn new(device: &Device, operands: Vec<Operand>, settings: &Settings) -> Result<Self> {
+        let plan_within = |budget| Plan::new(&operands, settings, budget);
+        let mut plan = plan_within(settings.budget.unwrap_or(device.info().total_memory / 2))?;
         loop {
             match DeviceBuffer::unwritten(&device.shared.memory, plan.device_bytes()) {
                 Err(error @ Error::OutOfDeviceMemory { .. }) => {
@@ -185,14 +185,14 @@ impl Arrays {
     }
 }
 
-impl Cargo for Arrays {
-    fn load(&mut self, chunk: usize) -> Result<Option<Manifest>> {
-        let manifest = || self.plan.manifest(chunk, &self.operands, self.berth(chunk));
-        Ok((chunk < self.plan.chunks()).then(manifest))
+impl ChunkSource for Arrays {
+    fn load(&mut self, chunk: usize) -> Result<Option<ChunkLayout>> {
+        let layout = || self.plan.layout(chunk, &self.operands, self.slot(chunk));
+        Ok((chunk < self.plan.chunks()).then(layout))
     }
 
-    fn berth(&self, chunk: usize) -> Region<'_> {
-        let Plan { depth, berth_bytes, .. } = self.plan;
-        self.memory.elements().region.part(chunk % depth * berth_bytes, berth_bytes)
+    fn slot(&self, chunk: usize) -> Region<'_> {
+        let Plan { depth, slot_bytes, .. } = self.plan;
+        self.memory.elements().region.part(chunk % depth * slot_bytes, slot_bytes)
     }
 }

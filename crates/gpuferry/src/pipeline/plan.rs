@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::manifest::{Manifest, Part};
+use super::chunk_layout::{ChunkLayout, Part};
 use super::operand::{Operand, Role};
 use crate::error::{Error, Result};
 use crate::order::Region;
@@ -28,7 +28,7 @@ const ROWS_PER_HALO_ROW: usize = 16;
 
 /// What the user fixed.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Wishes {
+pub(super) struct Settings {
     pub(super) rows: Option<usize>,
     pub(super) only_rows: Option<Range<usize>>,
     pub(super) halo: usize,
@@ -37,34 +37,34 @@ pub(super) struct Wishes {
     pub(super) budget: Option<usize>,
 }
 
-/// Device memory is `depth` berths. A berth holds one chunk of every operand, outputs first.
+/// Device memory is `depth` device slots. A device slot holds one chunk of every operand, outputs first.
 #[derive(Debug)]
 pub(super) struct Plan {
     pub(super) depth: usize,
-    pub(super) berth_bytes: usize,
+    pub(super) slot_bytes: usize,
     all_rows: usize,
     /// The ones to work on.
     rows: Range<usize>,
     halo: usize,
     chunk_rows: usize,
     output_bytes: usize,
-    /// Where each operand lies in a berth.
+    /// Where each operand lies in a device slot.
     offsets: Vec<usize>,
 }
 
 impl Plan {
-    pub(super) fn new(operands: &[Operand], wishes: &Wishes, budget: usize) -> Result<Self> {
-        check_not_zero("chunk rows", wishes.chunk_rows)?;
-        check_not_zero("pipeline depth", wishes.depth)?;
-        let all_rows = count_rows(operands, wishes.rows)?;
-        if wishes.halo > 0 && operands.iter().all(|operand| operand.role != Role::Input) {
+    pub(super) fn new(operands: &[Operand], settings: &Settings, budget: usize) -> Result<Self> {
+        check_not_zero("chunk rows", settings.chunk_rows)?;
+        check_not_zero("pipeline depth", settings.depth)?;
+        let all_rows = count_rows(operands, settings.rows)?;
+        if settings.halo > 0 && operands.iter().all(|operand| operand.role != Role::Input) {
             let problem = format!(
                 "a halo of {} rows is for inputs, and there is none; read an input and write an output, as a stencil can't work in place",
-                wishes.halo
+                settings.halo
             );
             return Err(Error::invalid("pipeline", problem));
         }
-        let rows = wishes.only_rows.clone().unwrap_or(0..all_rows);
+        let rows = settings.only_rows.clone().unwrap_or(0..all_rows);
         if rows.start > rows.end || rows.end > all_rows {
             let problem = format!(
                 "the rows {rows:?} don't lie within the operands' {all_rows}; give Pipeline::only_rows a range that does"
@@ -72,23 +72,27 @@ impl Plan {
             return Err(Error::invalid("pipeline", problem));
         }
         let mut plan = Self {
-            depth: wishes.depth.unwrap_or(if any_staged(operands) { STAGED_DEPTH } else { DEPTH }),
-            berth_bytes: 0,
+            depth: settings.depth.unwrap_or(if any_staged(operands) {
+                STAGED_DEPTH
+            } else {
+                DEPTH
+            }),
+            slot_bytes: 0,
             all_rows,
             rows,
-            halo: wishes.halo.min(all_rows),
+            halo: settings.halo.min(all_rows),
             chunk_rows: 0,
             output_bytes: 0,
             offsets: vec![0; operands.len()],
         };
         let chunk_rows =
-            wishes.chunk_rows.unwrap_or_else(|| plan.choose_chunk_rows(operands, budget));
+            settings.chunk_rows.unwrap_or_else(|| plan.choose_chunk_rows(operands, budget));
         plan.chunk_rows = chunk_rows.min(plan.rows.len());
         plan.lay_out(operands);
-        if plan.berth_bytes > budget {
-            return Err(Error::ChunkTooLarge { needed: plan.berth_bytes, budget });
+        if plan.slot_bytes > budget {
+            return Err(Error::ChunkTooLarge { needed: plan.slot_bytes, budget });
         }
-        let affordable = budget.checked_div(plan.berth_bytes).unwrap_or(usize::MAX);
+        let affordable = budget.checked_div(plan.slot_bytes).unwrap_or(usize::MAX);
         Ok(Self { depth: plan.depth.min(plan.chunks()).min(affordable), ..plan })
     }
 
@@ -104,10 +108,10 @@ impl Plan {
         if row_bytes == 0 {
             return self.rows.len();
         }
-        // Rather fewer berths than ones that hold little but halo.
-        let berth = (budget / self.depth).max(halo_bytes.saturating_mul(2)).min(budget);
+        // Rather fewer device slots than ones that hold little but halo.
+        let slot = (budget / self.depth).max(halo_bytes.saturating_mul(2)).min(budget);
         let affordable =
-            berth.saturating_sub(halo_bytes).saturating_sub(operands.len() * ALIGNMENT) / row_bytes;
+            slot.saturating_sub(halo_bytes).saturating_sub(operands.len() * ALIGNMENT) / row_bytes;
         let fixed_cost =
             if any_staged(operands) { STAGED_FIXED_COST_BYTES } else { FIXED_COST_BYTES };
         let best = best_chunk_rows(self.rows.len(), row_bytes, fixed_cost * operands.len())
@@ -121,14 +125,14 @@ impl Plan {
             for (position, operand) in operands.iter().enumerate() {
                 if (operand.role == Role::Output) == outputs && self.chunk_rows > 0 {
                     let bytes = self.part_bytes(operand, self.chunk_rows);
-                    self.offsets[position] = self.berth_bytes;
-                    self.berth_bytes = self
-                        .berth_bytes
+                    self.offsets[position] = self.slot_bytes;
+                    self.slot_bytes = self
+                        .slot_bytes
                         .saturating_add(bytes.div_ceil(ALIGNMENT).saturating_mul(ALIGNMENT));
                 }
             }
             if outputs {
-                self.output_bytes = self.berth_bytes;
+                self.output_bytes = self.slot_bytes;
             }
         }
     }
@@ -147,27 +151,27 @@ impl Plan {
         self.rows.len().div_ceil(self.chunk_rows.max(1))
     }
 
-    pub(super) fn manifest(
+    pub(super) fn layout(
         &self,
         chunk: usize,
         operands: &[Operand],
-        berth: Region<'_>,
-    ) -> Manifest {
+        slot: Region<'_>,
+    ) -> ChunkLayout {
         let start = self.rows.start + chunk * self.chunk_rows;
         let end = start + self.chunk_rows.min(self.rows.end - start);
         let halo = [start, self.all_rows - end].map(|room| room.min(self.halo));
         let part = |(operand, &offset): (&Operand, _)| {
             let [before, after] = if operand.role == Role::Input { halo } else { [0; 2] };
             let row_len = operand.len / self.all_rows;
-            Part::new(operand, (start - before) * row_len..(end + after) * row_len, berth, offset)
+            Part::new(operand, (start - before) * row_len..(end + after) * row_len, slot, offset)
         };
         let parts = operands.iter().zip(&self.offsets).map(part).collect();
         let neighbours = [chunk, self.chunks() - chunk - 1];
-        Manifest { rows: start..end, halo, neighbours, output_bytes: self.output_bytes, parts }
+        ChunkLayout { rows: start..end, halo, neighbours, output_bytes: self.output_bytes, parts }
     }
 
     pub(super) fn device_bytes(&self) -> usize {
-        self.depth * self.berth_bytes
+        self.depth * self.slot_bytes
     }
 }
 
@@ -175,11 +179,11 @@ fn any_staged(operands: &[Operand]) -> bool {
     operands.iter().any(|operand| operand.route == Route::Staged)
 }
 
-pub(super) fn check_not_zero(what: &'static str, wish: Option<usize>) -> Result<()> {
-    if wish == Some(0) { Err(Error::invalid(what, "it is 0; use at least 1")) } else { Ok(()) }
+pub(super) fn check_not_zero(what: &'static str, setting: Option<usize>) -> Result<()> {
+    if setting == Some(0) { Err(Error::invalid(what, "it is 0; use at least 1")) } else { Ok(()) }
 }
 
-fn count_rows(operands: &[Operand], wished: Option<usize>) -> Result<usize> {
+fn count_rows(operands: &[Operand], requested: Option<usize>) -> Result<usize> {
     let first = operands.first().ok_or_else(|| {
         Error::invalid(
             "pipeline",
@@ -192,9 +196,9 @@ fn count_rows(operands: &[Operand], wished: Option<usize>) -> Result<usize> {
         format!("{} {index}", role.name())
     };
     let shaped = operands.iter().position(|operand| operand.rows.is_some());
-    let count = wished.or(shaped.and_then(|position| operands[position].rows));
+    let count = requested.or(shaped.and_then(|position| operands[position].rows));
     for (position, Operand { len, rows: own, .. }) in operands.iter().enumerate() {
-        let problem = match (count, own.zip(shaped).filter(|_| wished.is_none())) {
+        let problem = match (count, own.zip(shaped).filter(|_| requested.is_none())) {
             (Some(rows), Some((own, shaped))) if own != rows => format!(
                 "has {own} rows along its first axis but {} has {rows}; make them equal",
                 name(shaped)

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::manifest::Manifest;
+use super::chunk_layout::ChunkLayout;
 use crate::backend::Direction;
 use crate::route::Route;
 
@@ -54,7 +54,7 @@ impl PipelineSummary {
     }
 
     /// Adds a chunk, with which `under_way` are on the device.
-    pub(super) fn count(&mut self, chunk: &Manifest, under_way: usize) {
+    pub(super) fn count(&mut self, chunk: &ChunkLayout, under_way: usize) {
         let bytes =
             |direction| chunk.copies(direction).map(|(_, copy)| copy.bytes()).sum::<usize>();
         self.rows += chunk.rows.len();

@@ -15,7 +15,7 @@ use crate::route::RouteChoice;
 ///
 /// The GPU starts the blocks of a more urgent stream's kernels first, but interrupts none. Its
 /// priorities don't touch copies, so gpuferry makes the copies of any stream above `Normal`
-/// overtake the others. While such a stream exists, they leave gaps and take a little longer.
+/// overtake the others. While such a stream exists, they get preemption points and take a little longer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Priority {

@@ -52,7 +52,7 @@ impl Device {
         let event = Event::unrecorded(self)?;
         if !event.backend.record_after_all(event.handle)? {
             event.backend.synchronize()?;
-            event.backend.record_event(event.handle, self.shared.express.handle())?;
+            event.backend.record_event(event.handle, self.shared.high_priority.handle())?;
         }
         Ok(event)
     }

@@ -20,7 +20,7 @@ pub use self::pending::PendingCopy;
 pub use self::raw::RawAccess;
 pub use self::scope::Scope;
 use crate::backend::StreamKind;
-use crate::backend::origin::{Origin, Serving};
+use crate::backend::origin::{Origin, OriginGuard};
 use crate::device::Device;
 use crate::error::{Error, Result, byte_size};
 use crate::host::pages;
@@ -75,7 +75,7 @@ impl Stream {
     /// the bytes have arrived and every stream sees them. It doesn't wait for this stream's earlier work.
     #[track_caller]
     pub fn upload<'a, T: Pod>(&self, source: impl Source<'a, T>) -> Result<DeviceBuffer<T>> {
-        let (source, _serving) = (source.endpoint()?, self.serve());
+        let (source, _origin) = (source.endpoint()?, self.attribute());
         self.queue.enter()?;
         if source.on_device {
             let problem = "the source is device memory; allocate a buffer, and copy to it";
@@ -91,7 +91,7 @@ impl Stream {
     /// stream's earlier work.
     #[track_caller]
     pub fn download<'a, T: Pod>(&self, source: impl Source<'a, T>) -> Result<Vec<T>> {
-        let (source, _serving) = (source.endpoint()?, self.serve());
+        let (source, _origin) = (source.endpoint()?, self.attribute());
         let (len, bytes) = (source.len, byte_size::<T>(source.len)?);
         let mut values = Vec::<T>::new();
         values.try_reserve_exact(len).map_err(|_| Error::OutOfHostMemory { requested: bytes })?;
@@ -114,7 +114,7 @@ impl Stream {
         source: impl Source<'a, T>,
         mut destination: impl Destination<'a, T>,
     ) -> Result<CopyReport> {
-        let _serving = self.serve();
+        let _origin = self.attribute();
         self.run(&source.endpoint()?, &destination.endpoint()?)
     }
 
@@ -131,7 +131,7 @@ impl Stream {
         destination: impl Into<DeviceViewMut<'a, T>>,
         value: T,
     ) -> Result<()> {
-        let _serving = self.serve();
+        let _origin = self.attribute();
         transfer::fill(&self.queue, &self.tag, destination.into(), value)
     }
 
@@ -151,8 +151,8 @@ impl Stream {
 
     /// Attributes what this thread queues to the calling line, and to this stream.
     #[track_caller]
-    pub(crate) fn serve(&self) -> Serving {
-        Origin::caller(Some(self.queue.key())).serve()
+    pub(crate) fn attribute(&self) -> OriginGuard {
+        Origin::caller(Some(self.queue.key())).attribute()
     }
 
     #[inline]
@@ -161,8 +161,8 @@ impl Stream {
         source: &Endpoint<'a>,
         destination: &Endpoint<'a>,
     ) -> Result<Transfer<'a>> {
-        let means = self.device.means(&self.tag);
-        Transfer::plan(source, destination, self.route, self.queue.urgency(), means)
+        let resources = self.device.resources(&self.tag);
+        Transfer::plan(source, destination, self.route, self.queue.urgency(), resources)
     }
 }
 

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use super::Stream;
 use crate::backend::callback;
 use crate::error::{Error, HandoverError, Result};
-use crate::memory::Parked;
+use crate::memory::StableBox;
 use crate::order::Fence;
 use crate::route::CopyReport;
 use crate::trace::record::StreamTag;
@@ -19,7 +19,7 @@ use crate::transfer::{Destination, Source};
 /// next `synchronize`, scope, `trim` or pinned allocation. Forgetting this leaks the buffer.
 #[must_use = "`wait` gives the buffer back"]
 pub struct PendingCopy<B> {
-    buffer: Parked<B>,
+    buffer: StableBox<B>,
     /// `None` if the copy ended within the call.
     fence: Option<Fence>,
     report: CopyReport,
@@ -29,7 +29,7 @@ pub struct PendingCopy<B> {
 impl Stream {
     /// Takes a host buffer and queues its upload. The lengths must be equal.
     ///
-    /// With pinned memory it returns at once, even on a busy stream. With ordinary memory it blocks
+    /// With pinned memory it returns at once, even on a busy stream. With pageable memory it blocks
     /// as [`copy`](Self::copy) does, and the result is complete.
     ///
     /// ```
@@ -48,7 +48,7 @@ impl Stream {
         source: B,
         mut destination: impl Destination<'a, T>,
     ) -> Result<PendingCopy<B>, HandoverError<B>> {
-        let _serving = self.serve();
+        let _origin = self.attribute();
         self.hand_over(source, |source| {
             let source = source.as_ref();
             let transfer =
@@ -65,7 +65,7 @@ impl Stream {
         source: impl Source<'a, T>,
         destination: B,
     ) -> Result<PendingCopy<B>, HandoverError<B>> {
-        let _serving = self.serve();
+        let _origin = self.attribute();
         self.hand_over(destination, |destination| {
             let mut destination = destination.as_mut();
             let transfer =
@@ -83,7 +83,7 @@ impl Stream {
         source: impl Source<'a, T>,
         mut destination: impl Destination<'a, T>,
     ) -> Result<CopyReport> {
-        let _serving = self.serve();
+        let _origin = self.attribute();
         let (source, destination) = (source.endpoint()?, destination.endpoint()?);
         if !(source.on_device && destination.on_device) {
             let problem = "a side is host memory; use start_upload, start_download or a scope";
@@ -99,7 +99,7 @@ impl Stream {
         buffer: B,
         start: impl FnOnce(&mut B) -> Result<(CopyReport, Option<Fence>)>,
     ) -> Result<PendingCopy<B>, HandoverError<B>> {
-        let (pool, buffer) = (&self.device.shared.memory, Parked::new(buffer));
+        let (pool, buffer) = (&self.device.shared.memory, StableBox::new(buffer));
         pool.tidy();
         match buffer.with(start) {
             Ok((report, fence)) => {

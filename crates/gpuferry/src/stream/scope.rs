@@ -21,12 +21,12 @@ use crate::transfer::{Destination, Lent, Source};
 pub struct Scope<'scope, 'host> {
     stream: &'host Stream,
     /// The cell also keeps `'host` from being shortened.
-    debts: &'scope RefCell<Debts<'host>>,
+    cleanup: &'scope RefCell<Cleanup<'host>>,
 }
 
 /// What a scope has to see to at its end.
 #[derive(Default)]
-struct Debts<'host> {
+struct Cleanup<'host> {
     /// The streams that `on` named.
     others: Vec<&'host Stream>,
     registrations: Vec<(&'host Device, Arc<Registration>)>,
@@ -56,10 +56,10 @@ impl Stream {
         body: impl FnOnce(Scope<'_, 'host>) -> Result<R>,
     ) -> Result<R> {
         self.queue.enter()?;
-        let debts = RefCell::default();
+        let cleanup = RefCell::default();
         let outcome =
-            catch_unwind(AssertUnwindSafe(|| body(Scope { stream: self, debts: &debts })));
-        let Debts { mut others, registrations } = debts.take();
+            catch_unwind(AssertUnwindSafe(|| body(Scope { stream: self, cleanup: &cleanup })));
+        let Cleanup { mut others, registrations } = cleanup.take();
         others.retain(|&other| !std::ptr::eq(other, self));
         let streams = || others.iter().copied().chain([self]);
         let drain = |stream: &Stream| {
@@ -83,7 +83,7 @@ impl Stream {
 impl<'host> Scope<'_, 'host> {
     /// Queues a copy to, from or within the device. The lengths must be equal.
     ///
-    /// With pinned or device memory it returns at once, even on a busy stream. With ordinary memory
+    /// With pinned or device memory it returns at once, even on a busy stream. With pageable memory
     /// it blocks as [`Stream::copy`] does; a [`Pipeline`](crate::Pipeline) overlaps such copies.
     #[track_caller]
     pub fn copy<T: Pod>(
@@ -91,7 +91,7 @@ impl<'host> Scope<'_, 'host> {
         source: impl Source<'host, T>,
         mut destination: impl Destination<'host, T>,
     ) -> Result<CopyReport> {
-        let _serving = self.stream.serve();
+        let _origin = self.stream.attribute();
         let transfer = self.stream.plan(&source.endpoint()?, &destination.endpoint()?)?;
         // SAFETY: host memory is borrowed for `'host`, which outlasts `Stream::scope`, and that
         // drains this stream before it returns or unwinds.
@@ -142,21 +142,21 @@ impl<'host> Scope<'_, 'host> {
         // another scope that borrows the same memory shares it.
         let registration =
             unsafe { device.shared.pinned.register(bytes_of(memory), access, || ()) }?;
-        self.debts.borrow_mut().registrations.extend(registration.map(|made| (device, made)));
+        self.cleanup.borrow_mut().registrations.extend(registration.map(|made| (device, made)));
         Ok(())
     }
 
     /// This scope on another stream, which it will wait for too. That stream has to outlive the scope.
     #[must_use]
     pub fn on(&self, stream: &'host Stream) -> Self {
-        let others = &mut self.debts.borrow_mut().others;
+        let others = &mut self.cleanup.borrow_mut().others;
         // Another thread's default stream takes no copy from this one, and can't be waited for here.
         if stream.queue.is_on_its_thread()
             && !others.iter().any(|known| std::ptr::eq(*known, stream))
         {
             others.push(stream);
         }
-        Self { stream, debts: self.debts }
+        Self { stream, cleanup: self.cleanup }
     }
 
     /// The stream that this scope's copies go to.

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::MemoryKind;
 
-/// How fast copies were on a machine, from pinned and from ordinary memory.
+/// How fast copies were on a machine, from pinned and from pageable memory.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Vec<LinkTimes>", into = "Vec<LinkTimes>")]
 pub struct Link {

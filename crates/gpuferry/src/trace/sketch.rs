@@ -54,7 +54,7 @@ pub(super) fn with_bytes(bytes: usize, span: Span) -> Span {
     Span { bytes, copy_bytes: bytes, ..span }
 }
 
-pub(super) fn ordinary(route: Route, span: Span) -> Span {
+pub(super) fn pageable(route: Route, span: Span) -> Span {
     Span {
         route: Some(route),
         memory: Some(MemoryKind::Ordinary),

@@ -1,4 +1,4 @@
-//! Repacks ordinary memory on the device. The bytes cross the link in the host's own order, a band
+//! Repacks pageable memory on the device. The bytes cross the link in the host's own order, a band
 //! at a time, and a kernel moves each band between a scratch buffer and its place.
 //!
 //! The kernels go ahead of the user's, but may still wait for room on the GPU. So they stay off
@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::staging::{Pace, Ticket};
+use super::staging::{Ticket, Workload};
 use super::{RawCopy, Transfer, enqueue};
 use crate::backend::{Access, Direction};
 use crate::error::Result;
@@ -34,7 +34,7 @@ impl<'a> Bands<'a> {
         let copy = transfer.copy.in_host_order();
         // Making room would wait for other streams, and staging can do without.
         let scratch =
-            transfer.means.memory.allocate_if_free(copy.bytes().min(BERTHS * BAND_BYTES))?;
+            transfer.resources.memory.allocate_if_free(copy.bytes().min(BERTHS * BAND_BYTES))?;
         Ok(Self { transfer, copy, scratch, label })
     }
 
@@ -52,7 +52,7 @@ impl<'a> Bands<'a> {
             }
         };
         drop(tickets);
-        let drained = self.transfer.means.express.drain();
+        let drained = self.transfer.resources.high_priority.drain();
         moved.and_then(|refused| drained.map(|()| refused))
     }
 
@@ -110,10 +110,10 @@ impl<'a> Bands<'a> {
     /// # Safety
     /// As for `upload`, and the band's berth is idle.
     unsafe fn post(&self, band: usize) -> Ticket<'a> {
-        let (Transfer { means, pace, urgency, .. }, (range, berth)) =
+        let (Transfer { resources, workload, urgency, .. }, (range, berth)) =
             (self.transfer, self.place(band));
-        let pace = match *pace {
-            Pace::Alone if self.count() > 1 => Pace::Pipelined {
+        let workload = match *workload {
+            Workload::Single if self.count() > 1 => Workload::Pipelined {
                 before: range.start,
                 after: self.copy.bytes() - range.end,
                 both_ways: false,
@@ -122,9 +122,9 @@ impl<'a> Bands<'a> {
         };
         // SAFETY: the caller's promise.
         unsafe {
-            means.stager.post(
-                self.copy.host_leg(range, berth.address),
-                pace,
+            resources.stager.post(
+                self.copy.host_stage(range, berth.address),
+                workload,
                 *urgency,
                 self.label.clone(),
             )
@@ -135,9 +135,9 @@ impl<'a> Bands<'a> {
     /// As for `post`.
     unsafe fn repack(&self, band: usize) -> Result<Fence> {
         let (range, berth) = self.place(band);
-        let mut leg = self.copy.device_leg(range, berth.address);
+        let mut leg = self.copy.device_stage(range, berth.address);
         leg.direction = Direction::OnDevice;
-        let queue = self.transfer.means.express;
+        let queue = self.transfer.resources.high_priority;
         let label = self.label.as_ref().map(|label| label.part(SpanKind::DeviceCopy, leg.bytes()));
         queue.submit(&[berth.used(Access::Write)], |_, stream| {
             let _timer = label.map(|label| label.time_stream(stream));
@@ -151,7 +151,7 @@ impl Drop for Bands<'_> {
     fn drop(&mut self) {
         // Nothing tracks the kernels' use of the user's buffer.
         if std::thread::panicking() {
-            let _ = self.transfer.means.express.drain();
+            let _ = self.transfer.resources.high_priority.drain();
         }
     }
 }

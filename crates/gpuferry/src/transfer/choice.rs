@@ -12,7 +12,7 @@ use crate::route::{Route, RouteChoice};
 /// and its buffer stays in the caller's cache.
 const LEAST_STAGED_UPLOAD: usize = 2 << 20;
 const LEAST_STAGED_DOWNLOAD: usize = 64 << 10;
-/// The driver would send more in several copies, each of which waits for a gap in the bulk.
+/// The driver would send more in several copies, each of which waits for a preemption point.
 const LEAST_STAGED_URGENT_UPLOAD: usize = 256 << 10;
 
 /// The same for long rows.
@@ -33,7 +33,7 @@ const FEWEST_TO_SCATTER: usize = 8;
 const LEAST_SCATTERED_ROWS: usize = 512 << 10;
 
 #[derive(Clone, Copy)]
-pub(super) struct Circumstances {
+pub(super) struct RouteInputs {
     pub(super) choice: RouteChoice,
     pub(super) urgency: Urgency,
     pub(super) waiting: Waiting,
@@ -49,26 +49,28 @@ pub(super) enum Waiting {
 
 /// How a route is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Way {
+pub(super) enum Strategy {
     /// It is all handed to the device at once.
     Queued(Route),
     Staged,
     /// Staged and repacked.
-    InBands,
+    StagedAndRepacked,
 }
 
 #[inline]
-pub(super) fn choose_way(
+pub(super) fn choose_strategy(
     backend: &dyn Backend,
     copy: &RawCopy,
-    circumstances: Circumstances,
-) -> Way {
-    match best_way(backend, copy, circumstances) {
-        Way::Queued(Route::Repacked) | Way::InBands if !backend.can_repack() => {
+    inputs: RouteInputs,
+) -> Strategy {
+    match best_strategy(backend, copy, inputs) {
+        Strategy::Queued(Route::Repacked) | Strategy::StagedAndRepacked
+            if !backend.can_repack() =>
+        {
             if copy.direction == Direction::OnDevice {
-                Way::Queued(Route::OnDevice)
+                Strategy::Queued(Route::OnDevice)
             } else {
-                Way::Staged
+                Strategy::Staged
             }
         }
         way => way,
@@ -76,36 +78,36 @@ pub(super) fn choose_way(
 }
 
 #[inline]
-fn best_way(backend: &dyn Backend, copy: &RawCopy, circumstances: Circumstances) -> Way {
+fn best_strategy(backend: &dyn Backend, copy: &RawCopy, inputs: RouteInputs) -> Strategy {
     if copy.direction == Direction::OnDevice {
-        return Way::Queued(on_device(
+        return Strategy::Queued(on_device(
             copy.block(),
-            circumstances.choice,
+            inputs.choice,
             backend.info().pitch_alignment,
         ));
     }
     if copy.bytes() == 0 {
         // There is nothing to wait for, as with pinned memory.
-        return Way::Queued(Route::Pinned);
+        return Strategy::Queued(Route::Pinned);
     }
     if let Some(pieces) = copy.pieces() {
-        return for_pieces(backend, copy, pieces, circumstances.choice);
+        return for_pieces(backend, copy, pieces, inputs.choice);
     }
     let span = copy.host_span();
     let mut kind = backend.own_host_kind(span.start, span.len());
     if kind != HostKind::Pinned {
-        let way = for_ordinary(copy, circumstances);
+        let way = for_pageable(copy, inputs);
         // Asking the driver adds a sixth to a small copy, and here its answer would change no call.
-        if way != Way::Queued(Route::Driver) || circumstances.waiting == Waiting::OnlyIfNeeded {
+        if way != Strategy::Queued(Route::Driver) || inputs.waiting == Waiting::OnlyIfNeeded {
             kind = backend.host_kind(span.start, span.len());
         }
         match (kind, way) {
             (HostKind::Pinned, _) => {}
-            (HostKind::Mixed, Way::Queued(_)) => return Way::Staged,
+            (HostKind::Mixed, Strategy::Queued(_)) => return Strategy::Staged,
             _ => return way,
         }
     }
-    for_pinned(copy, circumstances)
+    for_pinned(copy, inputs)
 }
 
 /// One route serves all chunks of an operand, in both directions. Even a small one is staged, since
@@ -122,13 +124,13 @@ pub(crate) fn choose_pipelined_route(
         other => other,
     };
     let (urgency, waiting) = (Urgency::Bulk, Waiting::OnlyIfNeeded);
-    match choose_way(backend, copy, Circumstances { choice, urgency, waiting, workers: 1 }) {
-        Way::Queued(Route::Pinned)
+    match choose_strategy(backend, copy, RouteInputs { choice, urgency, waiting, workers: 1 }) {
+        Strategy::Queued(Route::Pinned)
             if choice == RouteChoice::Auto && !suits_engine(copy.block(), NARROW) =>
         {
             Route::Staged
         }
-        Way::Queued(route) if route == Route::Pinned || choice == RouteChoice::Driver => route,
+        Strategy::Queued(route) if route == Route::Pinned || choice == RouteChoice::Driver => route,
         _ => Route::Staged,
     }
 }
@@ -148,67 +150,72 @@ fn on_device(block: &Block, choice: RouteChoice, alignment: usize) -> Route {
 }
 
 #[inline]
-fn for_ordinary(copy: &RawCopy, circumstances: Circumstances) -> Way {
+fn for_pageable(copy: &RawCopy, inputs: RouteInputs) -> Strategy {
     let (block, host) = (copy.block(), copy.host_side());
-    let least_staged = match (host, circumstances.urgency) {
+    let least_staged = match (host, inputs.urgency) {
         (Side::Source, Urgency::Urgent) => LEAST_STAGED_URGENT_UPLOAD,
         (Side::Source, Urgency::Bulk) => LEAST_STAGED_UPLOAD,
         (Side::Destination, _) => LEAST_STAGED_DOWNLOAD,
     };
-    match circumstances.choice {
-        RouteChoice::Driver => Way::Queued(Route::Driver),
-        RouteChoice::Staged => Way::Staged,
-        _ if copy.is_flat() && copy.bytes() < least_staged => Way::Queued(Route::Driver),
-        _ if copy.is_flat() => Way::Staged,
-        RouteChoice::Repacked => Way::InBands,
-        RouteChoice::Auto if suits_driver(block, host) => Way::Queued(Route::Driver),
+    match inputs.choice {
+        RouteChoice::Driver => Strategy::Queued(Route::Driver),
+        RouteChoice::Staged => Strategy::Staged,
+        _ if copy.is_flat() && copy.bytes() < least_staged => Strategy::Queued(Route::Driver),
+        _ if copy.is_flat() => Strategy::Staged,
+        RouteChoice::Repacked => Strategy::StagedAndRepacked,
+        RouteChoice::Auto if suits_driver(block, host) => Strategy::Queued(Route::Driver),
         RouteChoice::Auto => by_workers(block, host),
     }
 }
 
 #[inline]
-fn for_pinned(copy: &RawCopy, circumstances: Circumstances) -> Way {
-    match circumstances.choice {
-        _ if copy.is_flat() => Way::Queued(Route::Pinned),
-        RouteChoice::Driver => Way::Queued(Route::Pinned),
-        RouteChoice::Staged => Way::Staged,
-        RouteChoice::Repacked => Way::Queued(Route::Repacked),
-        RouteChoice::Auto if suits_engine(copy.block(), NARROW) => Way::Queued(Route::Pinned),
-        RouteChoice::Auto => for_awkward_pinned(copy.block(), copy.host_side(), circumstances),
+fn for_pinned(copy: &RawCopy, inputs: RouteInputs) -> Strategy {
+    match inputs.choice {
+        _ if copy.is_flat() => Strategy::Queued(Route::Pinned),
+        RouteChoice::Driver => Strategy::Queued(Route::Pinned),
+        RouteChoice::Staged => Strategy::Staged,
+        RouteChoice::Repacked => Strategy::Queued(Route::Repacked),
+        RouteChoice::Auto if suits_engine(copy.block(), NARROW) => Strategy::Queued(Route::Pinned),
+        RouteChoice::Auto => for_awkward_pinned(copy.block(), copy.host_side(), inputs),
     }
 }
 
 #[inline(never)]
-fn for_pieces(backend: &dyn Backend, copy: &RawCopy, pieces: &Pieces, choice: RouteChoice) -> Way {
+fn for_pieces(
+    backend: &dyn Backend,
+    copy: &RawCopy,
+    pieces: &Pieces,
+    choice: RouteChoice,
+) -> Strategy {
     let all_are =
         |kind| pieces.addresses().all(|piece| backend.host_kind(piece.start, piece.len()) == kind);
     let are_long = copy.bytes() / pieces.addresses().len() >= LEAST_PER_CALL;
     let suit_engine =
         choice == RouteChoice::Driver || (are_long && suits_engine(copy.block(), NARROW));
     match choice {
-        RouteChoice::Staged => Way::Staged,
-        RouteChoice::Repacked => Way::InBands,
-        _ if suit_engine && all_are(HostKind::Pinned) => Way::Queued(Route::Pinned),
-        RouteChoice::Driver if all_are(HostKind::Ordinary) => Way::Queued(Route::Driver),
+        RouteChoice::Staged => Strategy::Staged,
+        RouteChoice::Repacked => Strategy::StagedAndRepacked,
+        _ if suit_engine && all_are(HostKind::Pinned) => Strategy::Queued(Route::Pinned),
+        RouteChoice::Driver if all_are(HostKind::Pageable) => Strategy::Queued(Route::Driver),
         _ => by_workers(copy.block(), copy.host_side()),
     }
 }
 
 #[inline(never)]
-fn for_awkward_pinned(block: &Block, host: Side, circumstances: Circumstances) -> Way {
+fn for_awkward_pinned(block: &Block, host: Side, inputs: RouteInputs) -> Strategy {
     let host_run = block.in_order_of(host).alone(host).run;
     if host == Side::Source || host_run >= NARROW {
-        return Way::Queued(Route::Repacked);
+        return Strategy::Queued(Route::Repacked);
     }
-    let Circumstances { waiting, workers, .. } = circumstances;
+    let RouteInputs { waiting, workers, .. } = inputs;
     let are_many = block.bytes() / host_run >= LEAST_SCATTERED_ROWS;
     if waiting == Waiting::Always && workers >= FEWEST_TO_SCATTER && are_many {
         return by_workers(block, host);
     }
-    Way::Queued(if suits_engine(block, 1) { Route::Pinned } else { Route::Repacked })
+    Strategy::Queued(if suits_engine(block, 1) { Route::Pinned } else { Route::Repacked })
 }
 
-/// Whether the driver moves rows of ordinary memory as fast as staging would. It starts sooner, but
+/// Whether the driver moves rows of pageable memory as fast as staging would. It starts sooner, but
 /// takes half a microsecond for each row, or much less if the width divides the pitch.
 #[inline]
 fn suits_driver(block: &Block, host: Side) -> bool {
@@ -226,14 +233,14 @@ fn suits_driver(block: &Block, host: Side) -> bool {
 
 /// Workers alone serve if they can go in the host's own order, and an engine can do the rest.
 #[inline(never)]
-fn by_workers(block: &Block, host: Side) -> Way {
+fn by_workers(block: &Block, host: Side) -> Strategy {
     let fights_host_order = block.bytes() >= LEAST_REPACKED
         && block.run < LINE * 2
         && (block.crossing(host).is_some()
             || block.in_order_of(host).alone(host).run > block.alone(host).run);
     let needs_kernel =
         fights_host_order || !suits_engine(&block.alone(host.other()), NARROW_FROM_SLOTS);
-    if needs_kernel { Way::InBands } else { Way::Staged }
+    if needs_kernel { Strategy::StagedAndRepacked } else { Strategy::Staged }
 }
 
 /// Whether a copy engine takes it in few calls, and in few rows or ones of at least `least_width`.

@@ -23,14 +23,14 @@ use std::sync::Arc;
 
 use self::bands::Bands;
 pub(crate) use self::choice::choose_pipelined_route;
-use self::choice::{Circumstances, Waiting, Way, choose_way};
+use self::choice::{RouteInputs, Strategy, Waiting, choose_strategy};
 pub(crate) use self::endpoint::Endpoint;
 pub use self::endpoint::{Destination, Source};
 pub(crate) use self::fill::fill;
 pub use self::lent::Lent;
 pub(crate) use self::raw_copy::RawCopy;
 pub use self::scattered::{Gather, Scatter};
-use self::staging::{Pace, Stager};
+use self::staging::{Stager, Workload};
 pub use self::strided::Strided;
 use crate::backend::{Access, Direction};
 use crate::error::{Error, Result};
@@ -43,11 +43,11 @@ use crate::trace::record::{Label, StreamTag, ThreadTimer};
 
 /// What a device lends to its transfers.
 #[derive(Clone, Copy)]
-pub(crate) struct Means<'a> {
+pub(crate) struct Resources<'a> {
     pub(crate) stager: &'a Stager,
     pub(crate) memory: &'a Arc<DevicePool>,
     /// For short work that depends on nothing pending.
-    pub(crate) express: &'a Queue,
+    pub(crate) high_priority: &'a Queue,
     /// The user's stream, which may not be the one that does the work.
     pub(crate) tag: &'a StreamTag,
 }
@@ -57,11 +57,11 @@ pub(crate) struct Transfer<'a> {
     copy: RawCopy,
     choice: RouteChoice,
     urgency: Urgency,
-    pace: Pace,
+    workload: Workload,
     /// Its one or two tracked sides, at the front.
     uses: [Use<'a>; 2],
     tracked: usize,
-    means: Means<'a>,
+    resources: Resources<'a>,
 }
 
 impl<'a> Transfer<'a> {
@@ -71,7 +71,7 @@ impl<'a> Transfer<'a> {
         destination: &Endpoint<'a>,
         choice: RouteChoice,
         urgency: Urgency,
-        means: Means<'a>,
+        resources: Resources<'a>,
     ) -> Result<Self> {
         let (read, write) = (source.used(Access::Read), destination.used(Access::Write));
         let (direction, first, second) = match (
@@ -92,24 +92,26 @@ impl<'a> Transfer<'a> {
         };
         let (uses, tracked) = ([first, second.unwrap_or(first)], 1 + usize::from(second.is_some()));
         let copy = RawCopy::between(direction, source, destination)?;
-        Ok(Self { copy, choice, urgency, pace: Pace::Alone, uses, tracked, means })
+        Ok(Self { copy, choice, urgency, workload: Workload::Single, uses, tracked, resources })
     }
 
     /// Says that the destination's pages have never been touched.
     pub(crate) fn into_fresh_pages(self) -> Self {
-        Self { pace: Pace::FreshPages, ..self }
+        Self { workload: Workload::FreshPages, ..self }
     }
 
     /// Copies after the queue's earlier work. The copy has ended on return, with an error too.
     pub(crate) fn run(&self, queue: &Queue) -> Result<CopyReport> {
         let ended = match self.way(queue, Waiting::Always) {
-            Way::Queued(route) => self.run_queued(route, queue),
+            Strategy::Queued(route) => self.run_queued(route, queue),
             way => return self.run_staged(way, queue),
         };
         match ended {
             // The driver refuses a range that another library has pinned in part.
-            Err(Error::Driver { .. }) if self.way(queue, Waiting::OnlyIfNeeded) == Way::Staged => {
-                self.run_staged(Way::Staged, queue)
+            Err(Error::Driver { .. })
+                if self.way(queue, Waiting::OnlyIfNeeded) == Strategy::Staged =>
+            {
+                self.run_staged(Strategy::Staged, queue)
             }
             ended => ended,
         }
@@ -121,10 +123,10 @@ impl<'a> Transfer<'a> {
     /// Host memory stays borrowed as it is now until the fence has ended.
     pub(crate) unsafe fn start(&self, queue: &Queue) -> Result<(CopyReport, Option<Fence>)> {
         let route = match self.way(queue, Waiting::OnlyIfNeeded) {
-            Way::Queued(Route::Driver) => {
+            Strategy::Queued(Route::Driver) => {
                 return Ok((self.run_queued(Route::Driver, queue)?, None));
             }
-            Way::Queued(route) => route,
+            Strategy::Queued(route) => route,
             way => return Ok((self.run_staged(way, queue)?, None)),
         };
         let fence = queue.submit(&self.uses[..self.tracked], |_, stream| {
@@ -135,18 +137,19 @@ impl<'a> Transfer<'a> {
         Ok((CopyReport::new(route, self.copy.bytes(), Refusals::default()), Some(fence)))
     }
 
-    fn way(&self, queue: &Queue, waiting: Waiting) -> Way {
-        let (choice, urgency, workers) = (self.choice, self.urgency, self.means.stager.workers());
-        choose_way(
+    fn way(&self, queue: &Queue, waiting: Waiting) -> Strategy {
+        let (choice, urgency, workers) =
+            (self.choice, self.urgency, self.resources.stager.workers());
+        choose_strategy(
             queue.backend().as_ref(),
             &self.copy,
-            Circumstances { choice, urgency, waiting, workers },
+            RouteInputs { choice, urgency, waiting, workers },
         )
     }
 
     #[inline]
     fn label(&self, route: Route, queue: &Queue) -> Option<Box<Label>> {
-        let mut label = self.copy.label(self.means.tag, route, queue.backend().as_ref())?;
+        let mut label = self.copy.label(self.resources.tag, route, queue.backend().as_ref())?;
         if let Some(&rows) = self.uses[0].region.tracker.rows.get() {
             self.copy.describe_padding(&mut label.span, rows);
         }
@@ -175,7 +178,7 @@ impl<'a> Transfer<'a> {
         let first_byte = 0..usize::from(queue.traits().blocking);
         queue.run(&self.uses[..self.tracked], |backend, stream| {
             // SAFETY: it is a part of the copy, as in `run_queued`. The driver reads a byte early only if
-            // it is ordinary memory, on which nothing is pending.
+            // it is pageable memory, on which nothing is pending.
             self.copy.for_each_block(first_byte, &mut |byte| unsafe {
                 backend.copy(self.copy.direction, byte, stream)
             })
@@ -186,7 +189,7 @@ impl<'a> Transfer<'a> {
     fn run_queued(&self, route: Route, queue: &Queue) -> Result<CopyReport> {
         let (label, _waiting) = self.blocking_label(route, queue);
         if route == Route::Driver && self.tracked == 2 {
-            // The driver may read ordinary memory at once, and a part of lent memory may be pinned and pending.
+            // The driver may read pageable memory at once, and a part of lent memory may be pinned and pending.
             self.wait_for_turn(queue)?;
         }
         queue.run(&self.uses[..self.tracked], |_, stream| {
@@ -198,18 +201,23 @@ impl<'a> Transfer<'a> {
     }
 
     #[inline(never)]
-    fn run_staged(&self, way: Way, queue: &Queue) -> Result<CopyReport> {
-        let planned = if way == Way::InBands { Route::Repacked } else { Route::Staged };
+    fn run_staged(&self, way: Strategy, queue: &Queue) -> Result<CopyReport> {
+        let planned =
+            if way == Strategy::StagedAndRepacked { Route::Repacked } else { Route::Staged };
         let (label, _waiting) = self.blocking_label(planned, queue);
         // Slots and workers are shared, so they are taken only once nothing can hold them up.
         self.wait_for_turn(queue)?;
-        let bands = (way == Way::InBands).then(|| Bands::new(self, label.clone()));
+        let bands = (way == Strategy::StagedAndRepacked).then(|| Bands::new(self, label.clone()));
         // SAFETY: the endpoints borrow both sides until the wait is over, and earlier work has ended.
         let (route, refused) = unsafe {
             match bands {
                 None | Some(Err(Error::OutOfDeviceMemory { .. })) => {
-                    let ticket =
-                        self.means.stager.post(self.copy.clone(), self.pace, self.urgency, label);
+                    let ticket = self.resources.stager.post(
+                        self.copy.clone(),
+                        self.workload,
+                        self.urgency,
+                        label,
+                    );
                     (Route::Staged, ticket.wait()?)
                 }
                 Some(bands) => (Route::Repacked, bands?.run()?),
@@ -231,13 +239,14 @@ pub(crate) unsafe fn enqueue(
     urgency: Urgency,
 ) -> Result<()> {
     // The driver's route leaves gaps of its own, and the others don't hold the link's engines.
-    let makes_way = matches!(route, Route::Pinned | Route::Staged) && queue.makes_way(urgency);
+    let is_preemptible =
+        matches!(route, Route::Pinned | Route::Staged) && queue.is_preemptible(urgency);
     // SAFETY: the caller's promise.
     unsafe {
-        match copy.as_one_call().filter(|_| !makes_way && route != Route::Repacked) {
+        match copy.as_one_call().filter(|_| !is_preemptible && route != Route::Repacked) {
             _ if copy.bytes() == 0 => Ok(()),
             Some(block) => queue.backend().copy(copy.direction, block, queue.handle()),
-            None => enqueue_in_parts(queue, copy, route, makes_way),
+            None => enqueue_in_parts(queue, copy, route, is_preemptible),
         }
     }
 }
@@ -249,7 +258,7 @@ unsafe fn enqueue_in_parts(
     queue: &Queue,
     copy: &RawCopy,
     route: Route,
-    makes_way: bool,
+    is_preemptible: bool,
 ) -> Result<()> {
     let (backend, direction) = (queue.backend(), copy.direction);
     let queue_part = |part: Range<usize>, stream| {
@@ -268,8 +277,8 @@ unsafe fn enqueue_in_parts(
             })
         })
     };
-    if makes_way {
-        queue.share_link(copy.bytes(), queue_part)
+    if is_preemptible {
+        queue.queue_preemptible(copy.bytes(), queue_part)
     } else {
         queue_part(0..copy.bytes(), queue.handle())
     }

@@ -104,17 +104,17 @@ impl RawCopy {
         copy
     }
 
-    /// A range of the bytes, between the host's side and a packed stopover at `address`.
-    pub(crate) fn host_leg(&self, range: Range<usize>, address: usize) -> Self {
-        Self { pieces: self.pieces.clone(), ..self.leg(self.host_side().other(), range, address) }
+    /// A range of the bytes, between the host's side and a packed bounce buffer at `address`.
+    pub(crate) fn host_stage(&self, range: Range<usize>, address: usize) -> Self {
+        Self { pieces: self.pieces.clone(), ..self.stage(self.host_side().other(), range, address) }
     }
 
-    /// The rest of that way: between the stopover and the device's side.
-    pub(super) fn device_leg(&self, range: Range<usize>, address: usize) -> Self {
-        self.leg(self.host_side(), range, address)
+    /// The rest of that way: between the bounce buffer and the device's side.
+    pub(super) fn device_stage(&self, range: Range<usize>, address: usize) -> Self {
+        self.stage(self.host_side(), range, address)
     }
 
-    fn leg(&self, replaced: Side, range: Range<usize>, address: usize) -> Self {
+    fn stage(&self, replaced: Side, range: Range<usize>, address: usize) -> Self {
         let range = self.absolute(range);
         let block = self.block.packed(replaced, address.wrapping_sub(range.start)).merged();
         Self { direction: self.direction, block, pieces: None, range }

@@ -54,7 +54,7 @@ impl Memory {
         let pages = pages.ok_or(Error::OutOfDeviceMemory { requested: bytes, free })?;
         let made_at = Origin::current().site;
         let access = streams.lock().act_as_host("the allocation", made_at);
-        self.admit(access, &pages)?;
+        self.record_access(access, &pages)?;
         // SAFETY: the pages are this long, and ours alone.
         unsafe { pages.as_ptr().write_bytes(JUNK, bytes) };
         let address = pages.as_ptr().expose_provenance();
@@ -84,16 +84,16 @@ impl Memory {
         let freed = self.allocations.lock().remove(&address);
         let Some(Allocation { pages, release, .. }) = freed else { return };
         self.allocated.fetch_sub(pages.len(), Ordering::Relaxed);
-        if self.admit(release, &pages).is_err() {
+        if self.record_access(release, &pages).is_err() {
             // The other side of the race may be running.
             std::mem::forget(pages);
         }
     }
 
-    fn admit(&self, access: HostAccess, pages: &Pages) -> Result<()> {
+    fn record_access(&self, access: HostAccess, pages: &Pages) -> Result<()> {
         let range = super::span(pages.as_ptr().addr(), pages.len());
         access.map_or(Ok(()), |(actor, clock)| {
-            self.monitor.admit(&actor, &clock, range, Access::Write)
+            self.monitor.record_access(&actor, &clock, range, Access::Write)
         })
     }
 }

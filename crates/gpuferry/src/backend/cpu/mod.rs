@@ -1,6 +1,7 @@
 //! The CPU device: streams are threads, device memory is host memory, and every copy is truly
 //! asynchronous, so code that forgets a wait goes wrong here as it would on a GPU.
 
+mod checks;
 mod clock;
 mod history;
 mod memory;
@@ -18,6 +19,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+pub(crate) use self::checks::Checks;
 use self::memory::Memory;
 use self::monitor::Monitor;
 use self::streams::Streams;
@@ -29,7 +31,7 @@ use super::{
     callback,
 };
 use crate::error::{Error, Result};
-use crate::host::copy::Stores;
+use crate::host::copy::StorePolicy;
 use crate::host::{self, limits};
 use crate::info::{DeviceInfo, DeviceKind};
 use crate::layout::{Block, Side};
@@ -47,19 +49,6 @@ pub(crate) fn describe() -> DeviceInfo {
         driver_version: None,
         compute_capability: None,
         numa_node: None,
-    }
-}
-
-/// How a device tests the program that uses it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Checks {
-    pub(crate) races: bool,
-    pub(crate) shuffle: Option<u64>,
-}
-
-impl Checks {
-    pub(crate) fn any(self) -> bool {
-        self.races || self.shuffle.is_some()
     }
 }
 
@@ -105,7 +94,7 @@ impl Cpu {
         stream: StreamHandle,
         action: impl FnOnce(&mut Streams, usize) -> R,
     ) -> Result<R> {
-        self.monitor.home.check()?;
+        self.monitor.process.check()?;
         let mut streams = self.streams.lock();
         let id = streams.resolve(stream)?;
         Ok(action(&mut streams, id))
@@ -144,7 +133,7 @@ impl Cpu {
                 runs.for_each_inner(0, &mut |run| declare(run.span(side), access))?;
             }
             // SAFETY: the caller keeps both sides valid and undisturbed until this has run.
-            unsafe { host::copy::block(&block, Stores::Plain) };
+            unsafe { host::copy::block(&block, StorePolicy::Plain) };
             Ok(())
         })
     }
@@ -156,7 +145,7 @@ impl Cpu {
 
     fn wait_for(&self, marks: &[Arc<Mark>]) -> Result<()> {
         callback::forbid()?;
-        self.monitor.home.check()?;
+        self.monitor.process.check()?;
         self.streams.lock().demand(marks);
         for mark in marks {
             mark.passed.wait();
@@ -166,7 +155,7 @@ impl Cpu {
     }
 
     fn query(&self, marks: &[Arc<Mark>]) -> Result<bool> {
-        self.monitor.home.check()?;
+        self.monitor.process.check()?;
         let shuffler = self.streams.lock().shuffler().filter(|_| !callback::is_observing());
         let has_passed = |mark: &Arc<Mark>| {
             let now = || mark.passed.get().is_some();
@@ -183,7 +172,7 @@ impl Cpu {
 impl Drop for Cpu {
     fn drop(&mut self) {
         let streams = self.streams.get_mut();
-        if streams.checks_races() && self.monitor.home.is_here() {
+        if streams.checks_races() && self.monitor.process.is_current() {
             let (ends, monitor) = (streams.ends(|_| true), self.monitor.clone());
             streams.demand(&ends);
             callback::tear_down(move || {
@@ -324,7 +313,7 @@ impl Backend for Cpu {
     }
 
     unsafe fn register(&self, address: usize, bytes: usize, _access: Access) -> Result<()> {
-        if self.pinned.kind(address, bytes) != HostKind::Ordinary {
+        if self.pinned.kind(address, bytes) != HostKind::Pageable {
             return Err(Error::PinnedOverlap { address, bytes });
         }
         if self.pinned.total_bytes() + bytes > self.pin_limit {

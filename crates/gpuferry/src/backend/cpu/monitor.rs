@@ -13,7 +13,7 @@ use super::history::{Actor, History};
 use crate::backend::{Access, callback};
 use crate::error::{Error, Result};
 use crate::host::backoff;
-use crate::host::process::Home;
+use crate::host::process::ProcessId;
 
 /// A kernel may be waiting for a program that has moved on.
 const LONGEST_LAST_WAIT: Duration = Duration::from_secs(10);
@@ -24,7 +24,7 @@ pub(super) struct Monitor {
     /// Whether a call has returned the fault.
     told: AtomicBool,
     history: Mutex<History>,
-    pub(super) home: Home,
+    pub(super) process: ProcessId,
 }
 
 impl Monitor {
@@ -33,7 +33,7 @@ impl Monitor {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        self.home.check()?;
+        self.process.check()?;
         let Some(fault) = self.fault.get() else { return Ok(()) };
         self.told.fetch_or(!callback::is_unheard(), Ordering::Relaxed);
         Err(fault.clone())
@@ -60,7 +60,7 @@ impl Monitor {
     }
 
     /// After an error the access must not take place.
-    pub(super) fn admit(
+    pub(super) fn record_access(
         &self,
         actor: &Arc<Actor>,
         clock: &Clock,

@@ -7,7 +7,7 @@ use std::sync::mpsc::Sender;
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::ThreadId;
 
-use super::Checks;
+use super::checks::Checks;
 use super::clock::{Clock, HOST, Step};
 use super::history::Actor;
 use super::monitor::Monitor;

@@ -51,7 +51,9 @@ impl Task {
         }
         turn.iter().for_each(Turn::wait);
         let declare = |range, access| {
-            actor.as_ref().map_or(Ok(()), |actor| monitor.admit(actor, &mark.clock, range, access))
+            actor
+                .as_ref()
+                .map_or(Ok(()), |actor| monitor.record_access(actor, &mark.clock, range, access))
         };
         // Showing the user's error and dropping their closure run their code too.
         let run = || Some(work.filter(|_| !monitor.has_fault())?(&declare).err()?.to_string());

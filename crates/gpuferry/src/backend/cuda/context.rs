@@ -8,7 +8,7 @@ use super::table::{self, Driver, Handle};
 use crate::backend::callback;
 use crate::error::{Error, Result};
 use crate::host::numa;
-use crate::host::process::Home;
+use crate::host::process::ProcessId;
 use crate::info::{DeviceInfo, DeviceKind, Version};
 
 pub(crate) fn device_count() -> Result<usize> {
@@ -24,7 +24,7 @@ pub(super) struct Context {
     pub(super) device: c_int,
     ordinal: usize,
     pub(super) handle: Handle,
-    home: Home,
+    process: ProcessId,
 }
 
 /// Keeps a context current on this thread, then restores what was current before.
@@ -49,7 +49,7 @@ impl Context {
             call!(driver, cuDeviceGet(&mut device, ordinal as c_int))?;
             call!(driver, cuDevicePrimaryCtxRetain(&mut handle, device))?;
         }
-        Ok(Self { driver, device, ordinal, handle, home: Home::default() })
+        Ok(Self { driver, device, ordinal, handle, process: ProcessId::default() })
     }
 
     /// It also exempts the thread from graph captures. By default, one library's capture makes every
@@ -65,7 +65,7 @@ impl Context {
     /// For a call that no capture elsewhere forbids. It starts half a microsecond sooner.
     pub(super) fn enter_to_queue(&self) -> Result<Current> {
         callback::forbid()?;
-        self.home.check()?;
+        self.process.check()?;
         let mut current = 0;
         // SAFETY: writes one handle, and our context is retained.
         unsafe {

@@ -7,7 +7,7 @@ use libloading::Library;
 
 use super::table::{self, Driver, Status};
 use crate::error::{Error, Result};
-use crate::host::process::Home;
+use crate::host::process::ProcessId;
 use crate::info::Version;
 
 const LIBRARY: &str = "libcuda.so.1";
@@ -25,9 +25,9 @@ pub(super) use call;
 impl Driver {
     /// The initialised driver. It is never unloaded.
     pub(super) fn get() -> Result<&'static Self> {
-        static DRIVER: OnceLock<(Result<Driver, String>, Home)> = OnceLock::new();
-        match DRIVER.get_or_init(|| (Self::start(), Home::default())) {
-            (Ok(driver), home) => home.check().map(|()| driver),
+        static DRIVER: OnceLock<(Result<Driver, String>, ProcessId)> = OnceLock::new();
+        match DRIVER.get_or_init(|| (Self::start(), ProcessId::default())) {
+            (Ok(driver), process) => process.check().map(|()| driver),
             (Err(reason), _) => Err(Error::NoGpu { reason: reason.clone() }),
         }
     }

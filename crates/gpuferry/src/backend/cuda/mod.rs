@@ -282,7 +282,7 @@ impl Backend for Cuda {
         if let known @ (HostKind::Pinned | HostKind::Mixed) = self.own_host_kind(address, bytes) {
             return known;
         }
-        let Ok(_current) = self.context.enter() else { return HostKind::Ordinary };
+        let Ok(_current) = self.context.enter() else { return HostKind::Pageable };
         pointers::host_kind(self.context.driver, address, bytes)
     }
 

@@ -43,7 +43,7 @@ pub(super) fn host_kind(driver: &Driver, address: usize, bytes: usize) -> HostKi
         (found.memory_type == table::MEMORY_TYPE_HOST).then_some(found.buffer_id)
     };
     match (pinned_buffer_at(address), pinned_buffer_at(address + bytes - 1)) {
-        (None, None) => HostKind::Ordinary,
+        (None, None) => HostKind::Pageable,
         (first, last) if first == last => HostKind::Pinned,
         _ => HostKind::Mixed,
     }

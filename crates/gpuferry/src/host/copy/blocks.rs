@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::mem::MaybeUninit;
 
 use super::rows::{self, Rows, WIDE};
-use super::{Stores, copy, lines};
+use super::{StorePolicy, copy, lines};
 use crate::layout::{Block, Side};
 
 /// From this length on, a run is worth the vector loops' start.
@@ -21,7 +21,7 @@ struct Tile(#[allow(dead_code, reason = "it is used through its address")] [u8; 
 /// # Safety
 /// Both sides are valid host memory with exposed provenance, and no byte of the destination is in
 /// the block twice. Nothing else writes either side, or reads the destination.
-pub(crate) unsafe fn block(block: &Block, stores: Stores) {
+pub(crate) unsafe fn block(block: &Block, stores: StorePolicy) {
     let crossed = [Side::Source, Side::Destination]
         .into_iter()
         .find(|&side| block.run < WIDE && block.crossing(side).is_some());
@@ -32,14 +32,14 @@ pub(crate) unsafe fn block(block: &Block, stores: Stores) {
             None => by_rows(block, stores),
         }
     }
-    if stores == Stores::Streaming {
-        lines::end_streaming();
+    if stores == StorePolicy::NonTemporal {
+        lines::store_fence();
     }
 }
 
 /// # Safety
-/// As for [`block`]. The caller ends the streaming.
-unsafe fn by_rows(block: &Block, stores: Stores) {
+/// As for [`block`]. The caller issues the store fence.
+unsafe fn by_rows(block: &Block, stores: StorePolicy) {
     // SAFETY: the caller's promise, and each loop gets the width and the axes that it takes.
     unsafe {
         match block.run {
@@ -68,10 +68,10 @@ unsafe fn transpose(plane: &Block) {
         let tile = tile.in_order_of(Side::Source);
         // SAFETY: the caller's promise. The tile fits the buffer, and is written there before it is read.
         unsafe {
-            by_rows(&tile.packed(Side::Destination, address).merged(), Stores::Plain);
+            by_rows(&tile.packed(Side::Destination, address).merged(), StorePolicy::Plain);
             by_rows(
                 &tile.packed(Side::Source, address).in_order_of(Side::Destination),
-                Stores::Plain,
+                StorePolicy::Plain,
             );
         }
     }
@@ -131,7 +131,12 @@ mod tests {
             ];
             let copy = Block { addresses, run, axes: (0..2).map(axis).collect() };
             // SAFETY: both sides lie within their vectors, and no stride is less than what it steps over.
-            unsafe { block(&copy, [Stores::Plain, Stores::Cached, Stores::Streaming][case % 3]) };
+            unsafe {
+                block(
+                    &copy,
+                    [StorePolicy::Plain, StorePolicy::Cached, StorePolicy::NonTemporal][case % 3],
+                )
+            };
             assert!(to == expected, "{copy:?}");
         }
     }

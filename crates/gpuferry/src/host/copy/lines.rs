@@ -28,7 +28,7 @@ pub(super) fn prefetch_to_write(_address: *const u8) {
 ///
 /// # Safety
 /// As for [`std::ptr::copy_nonoverlapping`]. `destination` is aligned to a line, and nothing touches
-/// it again before [`end_streaming`].
+/// it again before [`store_fence`].
 #[inline(always)]
 pub(super) unsafe fn stream(source: *const u8, destination: *mut u8) {
     #[cfg(target_arch = "x86_64")]
@@ -45,9 +45,9 @@ pub(super) unsafe fn stream(source: *const u8, destination: *mut u8) {
     };
 }
 
-/// Orders this thread's streaming stores before its later ones.
+/// Orders this thread's non-temporal stores before its later ones.
 #[inline(always)]
-pub(super) fn end_streaming() {
+pub(super) fn store_fence() {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has it.
     unsafe {

@@ -3,7 +3,7 @@
 
 use std::ptr::copy_nonoverlapping;
 
-use super::Stores;
+use super::StorePolicy;
 use super::lines::{self, LINE};
 use crate::layout::{Axis, Block};
 
@@ -107,11 +107,11 @@ unsafe fn by_words<const WORD: usize>(first: Rows, outer: Axis) {
     }
 }
 
-/// Copies rows of at least [`WIDE`] bytes. Streaming stores serve only the lines that a row fills.
+/// Copies rows of at least [`WIDE`] bytes. Non-temporal stores serve only the lines that a row fills.
 ///
 /// # Safety
-/// As for [`block`](super::block). The caller ends the streaming.
-pub(super) unsafe fn wide(rows: Rows, stores: Stores) {
+/// As for [`block`](super::block). The caller issues the store fence.
+pub(super) unsafe fn wide(rows: Rows, stores: StorePolicy) {
     let (width, lead) = (rows.width, rows.lead());
     for index in 0..rows.axis.extent {
         let Rows { source, destination, .. } = rows.from(index);
@@ -132,7 +132,7 @@ pub(super) unsafe fn wide(rows: Rows, stores: Stores) {
             copy_nonoverlapping(source, destination, head);
             for at in (head..tail).step_by(LINE) {
                 lines::prefetch(later.source.wrapping_add(at + LINE - 1));
-                if stores == Stores::Streaming {
+                if stores == StorePolicy::NonTemporal {
                     lines::stream(source.add(at), destination.add(at));
                 } else {
                     lines::prefetch_to_write(later.destination.wrapping_add(at));

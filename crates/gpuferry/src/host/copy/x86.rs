@@ -1,11 +1,11 @@
 //! AVX2 and AVX-512 copy loops. One core's rate is bound by how many cache misses it keeps in
 //! flight, and the hardware prefetcher stops at each page. So the loops prefetch the next block of
-//! pages, and streaming ones work on four pages side by side.
+//! pages, and non-temporal ones work on four pages side by side.
 
 use std::arch::x86_64::*;
 use std::ptr::copy_nonoverlapping;
 
-use super::Stores;
+use super::StorePolicy;
 use super::lines::{self, LINE};
 use crate::host::pages::PAGE;
 
@@ -19,11 +19,11 @@ const OWN_AHEAD: usize = 32 * LINE;
 pub(super) struct VectorLoop(unsafe fn(*const u8, *mut u8, usize));
 
 /// The fastest first.
-pub(super) fn loops(stores: Stores) -> impl Iterator<Item = VectorLoop> {
+pub(super) fn loops(stores: StorePolicy) -> impl Iterator<Item = VectorLoop> {
     let candidates = match stores {
-        Stores::Plain => None,
-        Stores::Cached => Some([VectorLoop(avx512::<false>), VectorLoop(avx2::<false>)]),
-        Stores::Streaming => Some([VectorLoop(avx512::<true>), VectorLoop(avx2::<true>)]),
+        StorePolicy::Plain => None,
+        StorePolicy::Cached => Some([VectorLoop(avx512::<false>), VectorLoop(avx2::<false>)]),
+        StorePolicy::NonTemporal => Some([VectorLoop(avx512::<true>), VectorLoop(avx2::<true>)]),
     };
     let supported = [is_x86_feature_detected!("avx512f"), is_x86_feature_detected!("avx2")];
     candidates
@@ -52,40 +52,40 @@ impl VectorLoop {
 
 /// Calls `copy_line` with the offset of each line in `len` bytes, which are whole blocks.
 #[inline(always)]
-fn for_each_line<const STREAMING: bool>(
+fn for_each_line<const NON_TEMPORAL: bool>(
     source: *const u8,
     destination: *mut u8,
     len: usize,
     copy_line: impl Fn(usize),
 ) {
-    let pages = if STREAMING { PAGES } else { 1 };
+    let pages = if NON_TEMPORAL { PAGES } else { 1 };
     for block in (0..len).step_by(pages * PAGE) {
         for column in (0..PAGE).step_by(LINE) {
             for page in 0..pages {
                 let at = block + page * PAGE + column;
                 lines::prefetch(source.wrapping_add(at + pages * PAGE));
-                if !STREAMING && at + OWN_AHEAD < len {
+                if !NON_TEMPORAL && at + OWN_AHEAD < len {
                     lines::prefetch_to_write(destination.wrapping_add(at + OWN_AHEAD));
                 }
                 copy_line(at);
             }
         }
     }
-    if STREAMING {
-        lines::end_streaming();
+    if NON_TEMPORAL {
+        lines::store_fence();
     }
 }
 
 /// # Safety
 /// As for [`copy_nonoverlapping`]; `destination` is aligned to a line, and `len` is whole blocks.
 #[target_feature(enable = "avx2")]
-unsafe fn avx2<const STREAMING: bool>(source: *const u8, destination: *mut u8, len: usize) {
+unsafe fn avx2<const NON_TEMPORAL: bool>(source: *const u8, destination: *mut u8, len: usize) {
     // SAFETY: each line lies within both ranges, and is aligned in the destination.
-    for_each_line::<STREAMING>(source, destination, len, |line| unsafe {
+    for_each_line::<NON_TEMPORAL>(source, destination, len, |line| unsafe {
         for at in [line, line + LINE / 2] {
             let (half, place) =
                 (_mm256_loadu_si256(source.add(at).cast()), destination.add(at).cast());
-            if STREAMING {
+            if NON_TEMPORAL {
                 _mm256_stream_si256(place, half)
             } else {
                 _mm256_store_si256(place, half)
@@ -97,11 +97,15 @@ unsafe fn avx2<const STREAMING: bool>(source: *const u8, destination: *mut u8, l
 /// # Safety
 /// As for [`avx2`].
 #[target_feature(enable = "avx512f")]
-unsafe fn avx512<const STREAMING: bool>(source: *const u8, destination: *mut u8, len: usize) {
+unsafe fn avx512<const NON_TEMPORAL: bool>(source: *const u8, destination: *mut u8, len: usize) {
     // SAFETY: as in `avx2`.
-    for_each_line::<STREAMING>(source, destination, len, |at| unsafe {
+    for_each_line::<NON_TEMPORAL>(source, destination, len, |at| unsafe {
         let (line, place) = (_mm512_loadu_si512(source.add(at).cast()), destination.add(at).cast());
-        if STREAMING { _mm512_stream_si512(place, line) } else { _mm512_store_si512(place, line) }
+        if NON_TEMPORAL {
+            _mm512_stream_si512(place, line)
+        } else {
+            _mm512_store_si512(place, line)
+        }
     });
 }
 
@@ -114,7 +118,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let mut source = vec![0; 5 * BLOCK];
         random.fill(&mut source);
-        for vector_loop in loops(Stores::Cached).chain(loops(Stores::Streaming)) {
+        for vector_loop in loops(StorePolicy::Cached).chain(loops(StorePolicy::NonTemporal)) {
             for blocks in (0..400).map(|case| case % 4) {
                 let (from, to, len) = (
                     random.usize(..200),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::clock::{Anchor, Stamp};
 use super::recorder::{Pending, Recorder};
-use super::tape::Entry;
+use super::span_buffer::Entry;
 use crate::backend::{StreamHandle, StreamKind};
 use crate::host::process::is_main_thread;
 use crate::trace::{Span, SpanKind};

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
 use super::clock::{Anchor, Clock, Stamp, Stamps};
-use super::tape::{Entry, Snapshot, Tape};
+use super::span_buffer::{Entry, Snapshot, SpanBuffer};
 use crate::backend::{SharedBackend, callback};
 use crate::error::Result;
 use crate::host::backoff::BusyMutex;
@@ -27,8 +27,8 @@ pub(crate) struct Recorder {
 
 #[derive(Default)]
 struct State {
-    tapes: BTreeMap<u64, Tape>,
-    /// There is one while there are tapes.
+    buffers: BTreeMap<u64, SpanBuffer>,
+    /// There is one while there are buffers.
     clock: Option<Clock>,
     pending: VecDeque<Pending>,
 }
@@ -57,12 +57,12 @@ impl Recorder {
         self.is_on.load(Ordering::Relaxed) && callback::forbid().is_ok()
     }
 
-    /// One that no tape or run has had.
+    /// One that no buffer or run has had.
     pub(crate) fn next_number(&self) -> u64 {
         self.numbers.fetch_add(1, Ordering::Relaxed)
     }
 
-    pub(super) fn add_tape(&self, max_spans: usize) -> Result<u64> {
+    pub(super) fn add_buffer(&self, max_spans: usize) -> Result<u64> {
         let is_first = self.state.lock().clock.is_none();
         let (clock, number) =
             (is_first.then(|| Clock::new(&self.stamps)).transpose()?, self.next_number());
@@ -71,37 +71,37 @@ impl Recorder {
         if state.clock.is_none() {
             // The other recording has ended meanwhile.
             drop(state);
-            return self.add_tape(max_spans);
+            return self.add_buffer(max_spans);
         }
-        state.tapes.insert(number, Tape::new(max_spans));
+        state.buffers.insert(number, SpanBuffer::new(max_spans));
         self.is_on.store(true, Ordering::Relaxed);
         Ok(number)
     }
 
-    pub(super) fn limit_tape(&self, tape: u64, max_spans: usize) {
-        self.state.lock().tapes.entry(tape).and_modify(|tape| tape.limit(max_spans));
+    pub(super) fn limit_buffer(&self, buffer: u64, max_spans: usize) {
+        self.state.lock().buffers.entry(buffer).and_modify(|buffer| buffer.limit(max_spans));
     }
 
-    pub(super) fn remove_tape(&self, tape: u64) {
+    pub(super) fn remove_buffer(&self, buffer: u64) {
         let mut state = self.state.lock();
-        state.tapes.remove(&tape);
-        if state.tapes.is_empty() {
+        state.buffers.remove(&buffer);
+        if state.buffers.is_empty() {
             self.is_on.store(false, Ordering::Relaxed);
             *state = State::default();
         }
     }
 
-    /// The events at the ends of a tape's work that may still be queued.
-    pub(super) fn pending_ends(&self, tape: u64) -> Vec<Arc<Stamp>> {
-        self.state.lock().pending_for(tape).map(|pending| pending.end.clone()).collect()
+    /// The events at the ends of a buffer's work that may still be queued.
+    pub(super) fn pending_ends(&self, buffer: u64) -> Vec<Arc<Stamp>> {
+        self.state.lock().pending_for(buffer).map(|pending| pending.end.clone()).collect()
     }
 
-    pub(super) fn copy_tape(&self, tape: u64) -> Snapshot {
+    pub(super) fn copy_buffer(&self, buffer: u64) -> Snapshot {
         // Other threads get the lock in between.
         let batches = self.state.lock().pending.len().div_ceil(READ_AT_ONCE);
         (0..batches).for_each(|_| self.state.lock().read(READ_AT_ONCE));
         let state = self.state.lock();
-        state.tapes[&tape].snapshot(state.pending_for(tape).count())
+        state.buffers[&buffer].snapshot(state.pending_for(buffer).count())
     }
 
     /// `None` once the last recording has ended.
@@ -131,8 +131,10 @@ impl Recorder {
 }
 
 impl State {
-    fn pending_for(&self, tape: u64) -> impl Iterator<Item = &Pending> {
-        self.pending.iter().filter(move |pending| self.tapes[&tape].covers(pending.entry.queued))
+    fn pending_for(&self, buffer: u64) -> impl Iterator<Item = &Pending> {
+        self.pending
+            .iter()
+            .filter(move |pending| self.buffers[&buffer].covers(pending.entry.queued))
     }
 
     /// Looks at the `count` oldest. Those that still run go to the back, so that a stalled stream
@@ -150,12 +152,14 @@ impl State {
 
     fn file(&mut self, entry: Entry) {
         let entry = Arc::new(entry);
-        let tapes = self.tapes.values_mut().filter(|tape| tape.covers(entry.queued));
-        tapes.for_each(|tape| tape.push(entry.clone()));
+        let buffers = self.buffers.values_mut().filter(|buffer| buffer.covers(entry.queued));
+        buffers.for_each(|buffer| buffer.push(entry.clone()));
     }
 
     fn lose(&mut self, queued: Instant) {
-        self.tapes.values_mut().for_each(|tape| tape.dropped += usize::from(tape.covers(queued)));
+        self.buffers
+            .values_mut()
+            .for_each(|buffer| buffer.dropped += usize::from(buffer.covers(queued)));
     }
 }
 

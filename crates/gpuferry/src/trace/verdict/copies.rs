@@ -40,9 +40,9 @@ pub(super) fn driver_route(case: &Case<'_>) -> Option<Diagnosis> {
             == (Some(Route::Driver), Some(MemoryKind::Ordinary), None)
             && span.copy_bytes >= LEAST_MISROUTED
     };
-    let (work, ordinary) = (case.work.only(concerned), MemoryKind::Ordinary);
+    let (work, pageable) = (case.work.only(concerned), MemoryKind::Ordinary);
     let staged = work.total(|span| {
-        flat_time(case.machine, span, ordinary) / row_share(span.row_bytes, ordinary)
+        flat_time(case.machine, span, pageable) / row_share(span.row_bytes, pageable)
     });
     let saving = case.saving(concerned, &work.times(), staged);
     (!work.0.is_empty()).then(|| on_driver_route(&work, saving))
@@ -187,7 +187,7 @@ pub(super) fn host_bound(case: &Case<'_>) -> Option<Diagnosis> {
     Some(Diagnosis {
         cause: Cause::HostBound,
         finding: format!(
-            "{} staged {} of ordinary memory at {}, where the link would carry {}.",
+            "{} staged {} of pageable memory at {}, where the link would carry {}.",
             count(*workers, "thread"),
             size(work.bytes()),
             rate_of(&work),

@@ -11,7 +11,7 @@ const LAUNCH_COST: f64 = 7e-6;
 /// Rows of these widths move at half the rate of flat memory, and none at less than this share.
 /// They are fitted to the H100's table of shapes.
 const HALVING_PINNED_ROW: f64 = 40.0;
-const HALVING_ORDINARY_ROW: f64 = 110.0;
+const HALVING_PAGEABLE_ROW: f64 = 110.0;
 const LEAST_ROW_SHARE: f64 = 0.25;
 
 /// The direction of a copy or a host copy.
@@ -70,15 +70,15 @@ impl<'a> Work<'a> {
 
     /// The kind of memory that most of the bytes had.
     pub(super) fn main_memory(&self) -> MemoryKind {
-        let ordinary = self.only(|span| memory(span) == MemoryKind::Ordinary).bytes();
-        if 2.0 * ordinary > self.bytes() { MemoryKind::Ordinary } else { MemoryKind::Pinned }
+        let pageable = self.only(|span| memory(span) == MemoryKind::Ordinary).bytes();
+        if 2.0 * pageable > self.bytes() { MemoryKind::Ordinary } else { MemoryKind::Pinned }
     }
 }
 
 /// The share of the flat rate that rows of this width get.
 pub(super) fn row_share(row_bytes: Option<usize>, memory: MemoryKind) -> f64 {
     let halving =
-        if memory == MemoryKind::Pinned { HALVING_PINNED_ROW } else { HALVING_ORDINARY_ROW };
+        if memory == MemoryKind::Pinned { HALVING_PINNED_ROW } else { HALVING_PAGEABLE_ROW };
     row_bytes.map_or(1.0, |row| (row as f64 / (row as f64 + halving)).max(LEAST_ROW_SHARE))
 }
 

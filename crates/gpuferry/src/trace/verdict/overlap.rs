@@ -55,7 +55,7 @@ fn why_serial(case: &Case<'_>, work: &Work<'_>) -> (Cause, &'static str, String)
     if 2.0 * blocking.bytes() > transfers.bytes() {
         let reason = match blocking.main_memory() {
             MemoryKind::Pinned => "as each copy was a blocking call",
-            MemoryKind::Ordinary => "as a copy of ordinary memory blocks its thread, on any stream",
+            MemoryKind::Ordinary => "as a copy of pageable memory blocks its thread, on any stream",
         };
         return (
             Cause::BlockingCalls,

@@ -8,7 +8,7 @@ use crate::route::Route;
 use crate::trace::SpanKind::{
     Closure, Download, HostCopyUp, HostWait, Kernel, Pinning, Pipeline, Upload,
 };
-use crate::trace::sketch::{MS, ordinary, pipeline, serial, span, trace, with_bytes};
+use crate::trace::sketch::{MS, pageable, pipeline, serial, span, trace, with_bytes};
 use crate::trace::{Span, Trace};
 
 /// The gain has to be within a tenth.
@@ -82,7 +82,7 @@ fn too_few_threads_are_told_from_too_few_cores() {
     let slice = |index: usize| {
         let (start, whole) = (index as f64 * 0.4, |span| Span {
             copy_bytes: 10 * MS,
-            ..ordinary(Route::Staged, span)
+            ..pageable(Route::Staged, span)
         });
         [
             with_bytes(MS / 10, span(HostCopyUp, "a", start, 0.4)),
@@ -101,7 +101,7 @@ fn too_few_threads_are_told_from_too_few_cores() {
 fn the_drivers_route_outranks_the_missing_overlap() {
     let slow = |span: Span| match span.kind {
         Kernel => span,
-        _ => ordinary(Route::Driver, with_bytes(span.bytes / 10, span)),
+        _ => pageable(Route::Driver, with_bytes(span.bytes / 10, span)),
     };
     assert_verdict(
         &trace(each(serial(["a"; 3], 0.0, [50.0, 1.0, 50.0]), slow)),
@@ -119,7 +119,7 @@ fn the_drivers_route_outranks_the_missing_overlap() {
 
 #[test]
 fn a_fault_that_a_kernel_hides_costs_nothing() {
-    let pageable = ordinary(Route::Driver, with_bytes(5 * MS, span(Upload, "a", 10.0, 50.0)));
+    let pageable = pageable(Route::Driver, with_bytes(5 * MS, span(Upload, "a", 10.0, 50.0)));
     assert_verdict(&trace([pageable, span(Kernel, "b", 0.0, 100.0)]), KernelBound, 1.0, "");
 }
 
@@ -129,8 +129,8 @@ fn work_in_turns_is_put_down_to_what_orders_it() {
     assert_verdict(&trace(turns(["a"; 3])), NoOverlap, 2.3, "chunks");
     let blocking = each(turns(["a"; 3]), |span| Span { blocking: true, ..span });
     assert_verdict(&trace(blocking), BlockingCalls, 2.3, "blocking call");
-    let unpinned = each(turns(["a", "b", "c"]), |span| ordinary(Route::Staged, span));
-    assert_verdict(&trace(unpinned), BlockingCalls, 2.0, "ordinary memory");
+    let unpinned = each(turns(["a", "b", "c"]), |span| pageable(Route::Staged, span));
+    assert_verdict(&trace(unpinned), BlockingCalls, 2.0, "pageable memory");
     let waits = [0.0, 20.0].map(|start| span(HostWait, "a", start, 20.0));
     assert_verdict(
         &trace(turns(["a", "b", "c"]).into_iter().chain(waits)),

@@ -13,7 +13,7 @@ use super::slicing::Slicing;
 use crate::backend::Direction;
 use crate::host;
 use crate::host::backoff::BusyMutex;
-use crate::host::copy::Stores;
+use crate::host::copy::StorePolicy;
 use crate::order::Urgency;
 use crate::transfer::RawCopy;
 
@@ -21,7 +21,7 @@ use crate::transfer::RawCopy;
 pub(super) struct Batch {
     copy: RawCopy,
     slicing: Slicing,
-    stores: Stores,
+    stores: StorePolicy,
     owner: ThreadId,
     /// Bytes before this offset have been claimed. It may run past the end.
     claimed: AtomicUsize,
@@ -105,7 +105,7 @@ impl Board {
 
     /// # Safety
     /// Both ranges are host memory, valid, disjoint and undisturbed until the batch has ended.
-    pub(super) unsafe fn post(&self, job: &Job, copy: RawCopy, stores: Stores) -> Arc<Batch> {
+    pub(super) unsafe fn post(&self, job: &Job, copy: RawCopy, stores: StorePolicy) -> Arc<Batch> {
         let (slicing, is_download) = (job.slicing, copy.direction == Direction::Download);
         let batch = Arc::new(Batch {
             uncopied: AtomicUsize::new(copy.bytes()),

@@ -1,4 +1,4 @@
-//! Moves ordinary memory through a ring of pinned slots.
+//! Moves pageable memory through a ring of pinned slots.
 //!
 //! A [`Job`] is cut into slices, each of which takes one slot through a copy by the device and a
 //! copy by the host. The host's copy is a batch of small pieces on the [`Board`], shared by all
@@ -25,8 +25,8 @@ use std::sync::atomic::Ordering;
 
 use self::engine::Engine;
 use self::job::Job;
-pub(crate) use self::slicing::Pace;
 use self::slicing::Slicing;
+pub(crate) use self::slicing::Workload;
 use self::slots::{Slots, Usage};
 use self::workers::Workers;
 #[cfg(doc)]
@@ -92,7 +92,7 @@ impl Stager {
     pub(crate) unsafe fn post(
         &self,
         copy: RawCopy,
-        pace: Pace,
+        pace: Workload,
         urgency: Urgency,
         label: Option<Box<Label>>,
     ) -> Ticket<'_> {

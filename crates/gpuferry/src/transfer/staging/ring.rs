@@ -7,12 +7,12 @@ use std::time::Instant;
 
 use super::board::{Batch, Board};
 use super::job::Job;
-use super::slicing::Pace;
+use super::slicing::Workload;
 use super::slots::{Slot, Slots};
 use super::tuner::Tuner;
 use crate::backend::{Direction, SharedBackend};
 use crate::error::{Error, Result};
-use crate::host::copy::Stores;
+use crate::host::copy::StorePolicy;
 use crate::order::{Fence, Queue, Urgency};
 use crate::route::Route;
 use crate::trace::SpanKind;
@@ -51,7 +51,7 @@ struct Passage {
     job: Arc<Job>,
     range: Range<usize>,
     slot: Slot,
-    stores: Stores,
+    stores: StorePolicy,
     /// When it took the slot, if the tuner chose its stores.
     tuned_at: Option<Instant>,
     stage: Stage,
@@ -218,7 +218,7 @@ impl Lane {
 }
 
 fn tuner_of(job: &Job) -> usize {
-    usize::from(matches!(job.slicing.pace, Pace::Pipelined { .. }))
+    usize::from(matches!(job.slicing.pace, Workload::Pipelined { .. }))
 }
 
 impl Progress {
@@ -239,19 +239,19 @@ impl Passage {
             (Stage::Device(_), false) => true,
             _ => return self.stage = Stage::Ended(Ok(())),
         };
-        let _serving = self.job.origin.serve();
+        let _origin = self.job.origin.attribute();
         // SAFETY: this passage keeps the job's memory valid and owns the slot, which is large enough,
         // and it is retired only after the batch or the fence has ended.
         self.stage = unsafe {
             if by_host {
-                Stage::Host(board.post(&self.job, copy.host_leg(range, slot), self.stores))
+                Stage::Host(board.post(&self.job, copy.host_stage(range, slot), self.stores))
             } else {
                 queue
                     .submit(&[], |_, stream| {
                         let _timer = self.slice_label().map(|label| label.time_following(stream));
                         enqueue(
                             queue,
-                            &copy.device_leg(range, slot),
+                            &copy.device_stage(range, slot),
                             Route::Staged,
                             slicing.urgency,
                         )

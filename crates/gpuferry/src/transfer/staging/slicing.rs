@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use crate::backend::Direction;
-use crate::host::copy::{LINE, Stores};
+use crate::host::copy::{LINE, StorePolicy};
 use crate::host::pages::HUGE_PAGE;
 use crate::order::Urgency;
 use crate::transfer::RawCopy;
@@ -30,11 +30,11 @@ const LONGEST_STREAMED_UPLOAD: usize = 64 << 20;
 /// of its rate. So this much is streamed in any case.
 const STREAMED_TAIL: usize = 12 << 20;
 
-/// The circumstances of a staged copy.
+/// The inputs of a staged copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Pace {
+pub(crate) enum Workload {
     /// Nothing hides its start and its end.
-    Alone,
+    Single,
     /// A download into pages that fault when touched.
     FreshPages,
     /// One of many that follow each other closely, with so many bytes in them before and after it.
@@ -53,9 +53,9 @@ pub(super) struct Slicing {
     /// How much shorter the first slice is.
     phase: usize,
     total: usize,
-    pub(super) pace: Pace,
+    pub(super) pace: Workload,
     /// How the host copies up to `streamed_from`. `None` leaves it to the tuner.
-    stores: Option<Stores>,
+    stores: Option<StorePolicy>,
     streamed_from: usize,
 }
 
@@ -63,17 +63,17 @@ impl Slicing {
     /// `slot_bytes` is a power of two.
     pub(super) fn new(
         copy: &RawCopy,
-        pace: Pace,
+        pace: Workload,
         urgency: Urgency,
         workers: usize,
         slot_bytes: usize,
     ) -> Self {
         let (bytes, effort, host_address) = (copy.bytes(), effort(copy), copy.flat_host_address());
         // Threads that touch one fresh huge page would each clear it, so each takes whole ones.
-        let by_huge_pages = pace == Pace::FreshPages && bytes >= 4 * HUGE_PAGE;
+        let by_huge_pages = pace == Workload::FreshPages && bytes >= 4 * HUGE_PAGE;
         let piece_bytes = if by_huge_pages { HUGE_PAGE } else { PIECE / effort };
         let slice_bytes = match pace {
-            Pace::Pipelined { .. } => slot_bytes,
+            Workload::Pipelined { .. } => slot_bytes,
             _ => (bytes / FEWEST_SLICES)
                 .next_power_of_two()
                 .max(if urgency == Urgency::Urgent {
@@ -90,21 +90,23 @@ impl Slicing {
         let slice_bytes = slice_bytes / granule * granule;
         let work = bytes.saturating_mul(effort);
         let crew = match pace {
-            Pace::Pipelined { .. } => workers,
+            Workload::Pipelined { .. } => workers,
             _ if work < LEAST_SHARED => 1,
             _ => (work / piece_bytes.max(LEAST_PER_THREAD)).min(workers),
         };
         let (before, rest) = match pace {
-            Pace::Pipelined { before, after, .. } => (before, after.saturating_add(bytes)),
+            Workload::Pipelined { before, after, .. } => (before, after.saturating_add(bytes)),
             _ => (0, bytes),
         };
         let (stores, streamed_from) = match (copy.direction, pace) {
             // Clearing a page has just brought it into the cache.
-            (Direction::Download, Pace::FreshPages) => (Some(Stores::Plain), bytes),
-            (Direction::Download, Pace::Alone) if bytes < LEAST_STREAMED => {
-                (Some(Stores::Plain), bytes)
+            (Direction::Download, Workload::FreshPages) => (Some(StorePolicy::Plain), bytes),
+            (Direction::Download, Workload::Single) if bytes < LEAST_STREAMED => {
+                (Some(StorePolicy::Plain), bytes)
             }
-            (Direction::Upload, _) if bytes < LEAST_STREAMED_UPLOAD => (Some(Stores::Plain), bytes),
+            (Direction::Upload, _) if bytes < LEAST_STREAMED_UPLOAD => {
+                (Some(StorePolicy::Plain), bytes)
+            }
             // Packing has rates of its own, which would mislead the tuner.
             (Direction::Upload, _) if host_address.is_none() => (None, 0),
             (Direction::Upload, _)
@@ -132,8 +134,8 @@ impl Slicing {
     }
 
     /// How the host copies the slice that starts at `offset`, or `None` for the tuner's choice.
-    pub(super) fn stores(&self, offset: usize) -> Option<Stores> {
-        if offset < self.streamed_from { self.stores } else { Some(Stores::Streaming) }
+    pub(super) fn stores(&self, offset: usize) -> Option<StorePolicy> {
+        if offset < self.streamed_from { self.stores } else { Some(StorePolicy::NonTemporal) }
     }
 
     /// Where the slice that starts at `offset` ends.

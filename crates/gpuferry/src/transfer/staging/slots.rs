@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::Pace;
+use super::Workload;
 use crate::backend::{Direction, SharedBackend};
 use crate::error::{Error, Result};
 use crate::host::limits;
@@ -69,9 +69,9 @@ impl Slots {
     }
 
     /// The most that one lane holds for copies at this pace.
-    pub(super) fn most(&self, direction: Direction, pace: Pace) -> usize {
+    pub(super) fn most(&self, direction: Direction, pace: Workload) -> usize {
         let is_crowded =
-            self.cache_is_small && matches!(pace, Pace::Pipelined { both_ways: true, .. });
+            self.cache_is_small && matches!(pace, Workload::Pipelined { both_ways: true, .. });
         let most = if is_crowded { SLOTS_IN_A_SMALL_CACHE } else { [UPLOAD_SLOTS, DOWNLOAD_SLOTS] };
         most[usize::from(direction != Direction::Upload)]
     }

@@ -1,15 +1,15 @@
 //! Chooses the stores of long uploads by trying both.
 //!
-//! Streaming stores fill a slot faster, but the device reads it faster from the last-level cache.
+//! Non-temporal stores fill a slot faster, but the device reads it faster from the last-level cache.
 //! Cached stores win by up to a fifth while the slots stay in that cache, and lose by half when
 //! other work, or another virtual machine, crowds them out. Nothing tells that but the clock.
 #![forbid(unsafe_code)]
 
 use std::time::Duration;
 
-use crate::host::copy::Stores;
+use crate::host::copy::StorePolicy;
 
-const CHOICES: [Stores; 2] = [Stores::Cached, Stores::Streaming];
+const CHOICES: [StorePolicy; 2] = [StorePolicy::Cached, StorePolicy::NonTemporal];
 /// Slots take a while to get back into the cache, so a shorter trial would wrong the cached stores.
 const TRIAL_BYTES: usize = 256 << 20;
 /// The loser gets one trial in this many, in case the machine has changed.
@@ -27,12 +27,12 @@ pub(super) struct Tuner {
 }
 
 impl Tuner {
-    pub(super) fn stores(&self) -> Stores {
+    pub(super) fn stores(&self) -> StorePolicy {
         CHOICES[self.current]
     }
 
     /// Notes how long a slice held its slot. The slots are few, so that time sets the rate.
-    pub(super) fn note(&mut self, stores: Stores, bytes: usize, held: Duration) {
+    pub(super) fn note(&mut self, stores: StorePolicy, bytes: usize, held: Duration) {
         if stores != self.stores() {
             return;
         }
@@ -63,9 +63,9 @@ mod tests {
     fn cached_trials(tuner: &mut Tuner, trials: usize, cached_ms: u64) -> usize {
         let trial = |_: &usize| {
             let stores = tuner.stores();
-            let ms = if stores == Stores::Cached { cached_ms } else { 7 };
+            let ms = if stores == StorePolicy::Cached { cached_ms } else { 7 };
             tuner.note(stores, TRIAL_BYTES, Duration::from_millis(ms));
-            stores == Stores::Cached
+            stores == StorePolicy::Cached
         };
         (0..trials).filter(trial).count()
     }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::engine::Engine;
-use crate::host::process::Home;
+use crate::host::process::ProcessId;
 use crate::host::{backoff, numa};
 
 /// Long enough to see the next slot arrive, which is sooner than a sleeper could wake.
@@ -19,7 +19,7 @@ pub(super) struct Workers {
     engine: Arc<Engine>,
     numa_node: Option<usize>,
     closing: Arc<AtomicBool>,
-    home: Home,
+    process: ProcessId,
     /// In the order of their seats.
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
@@ -30,7 +30,7 @@ impl Workers {
             engine,
             numa_node,
             closing: Arc::default(),
-            home: Home::default(),
+            process: ProcessId::default(),
             threads: Mutex::default(),
         }
     }
@@ -57,7 +57,7 @@ impl Workers {
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        if !self.home.is_here() {
+        if !self.process.is_current() {
             return std::mem::forget(std::mem::take(self.threads.get_mut()));
         }
         self.closing.store(true, Ordering::SeqCst);

@@ -9,9 +9,9 @@ use crate::backend::callback;
 
 /// A buffer at a fixed address, dropped with its last clone. Whoever takes a pointer to its
 /// elements treats that as a borrow, and calls nothing else here until the borrow ends.
-pub(crate) struct Parked<B>(Arc<Mutex<Option<B>>>);
+pub(crate) struct StableBox<B>(Arc<Mutex<Option<B>>>);
 
-impl<B> Parked<B> {
+impl<B> StableBox<B> {
     pub(crate) fn new(buffer: B) -> Self {
         Self(Arc::new(Mutex::new(Some(buffer))))
     }
@@ -25,7 +25,7 @@ impl<B> Parked<B> {
     }
 }
 
-impl<B> Clone for Parked<B> {
+impl<B> Clone for StableBox<B> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
@@ -36,15 +36,15 @@ impl<B> Clone for Parked<B> {
 #[derive(Default)]
 pub(crate) struct Outbox(Mutex<Vec<Box<dyn Send>>>);
 
-/// gpuferry's hold on a parked buffer. If it is the last, dropping it puts the buffer in the outbox.
+/// gpuferry's hold on a boxed buffer. If it is the last, dropping it puts the buffer in the outbox.
 pub(crate) struct Hold<B: Send + 'static> {
-    buffer: Option<Parked<B>>,
+    buffer: Option<StableBox<B>>,
     /// Weak, since a buffer in the outbox may own the pool that has this hold.
     outbox: Weak<Outbox>,
 }
 
 impl Outbox {
-    pub(crate) fn hold<B: Send>(self: &Arc<Self>, buffer: Parked<B>) -> Hold<B> {
+    pub(crate) fn hold<B: Send>(self: &Arc<Self>, buffer: StableBox<B>) -> Hold<B> {
         Hold { buffer: Some(buffer), outbox: Arc::downgrade(self) }
     }
 

@@ -2,14 +2,14 @@
 //! blocks on one while another has work to hand out.
 //!
 //! Copies that the driver takes directly are queued ahead and ordered on the device. Staged ones
-//! are posted only when they can run at once: an upload when its berth is empty, a download when
+//! are posted only when they can run at once: an upload when its device slot is empty, a download when
 //! the kernel has ended.
 
 use std::collections::VecDeque;
 
 use super::PipelineSummary;
 use super::chunk::Chunk;
-use super::manifest::{Cargo, Manifest};
+use super::chunk_layout::{ChunkLayout, ChunkSource};
 use super::tracer::Tracer;
 use crate::backend::{Access, Direction, Pattern};
 use crate::device::Device;
@@ -22,18 +22,18 @@ use crate::transfer;
 use crate::transfer::staging::{Stager, Ticket};
 
 /// Dropping it waits for everything that it started, through its tickets and its leases.
-pub(super) struct Flights<'a> {
+pub(super) struct Run<'a> {
     /// The oldest first.
     flights: VecDeque<Flight<'a>>,
     depth: usize,
-    /// Why the cargo gives no more chunks. An error waits until the earlier ones are delivered.
+    /// Why the source gives no more chunks. An error waits until the earlier ones are delivered.
     end: Option<Result<()>>,
     /// How many chunks have passed each stage.
     launched: usize,
     released: usize,
     landed: usize,
     summary: PipelineSummary,
-    cargo: &'a mut dyn Cargo,
+    source: &'a mut dyn ChunkSource,
     stager: &'a Stager,
     stream: Stream,
     uploads: Lease<'a>,
@@ -43,7 +43,7 @@ pub(super) struct Flights<'a> {
 }
 
 struct Flight<'a> {
-    manifest: Manifest,
+    layout: ChunkLayout,
     /// Its staged uploads, and later its staged downloads too.
     tickets: Vec<Ticket<'a>>,
     computed: Option<Fence>,
@@ -51,13 +51,13 @@ struct Flight<'a> {
     downloaded: Option<Fence>,
 }
 
-impl<'a> Flights<'a> {
+impl<'a> Run<'a> {
     /// # Safety
-    /// The host memory in each manifest allows its copies, and nothing else uses it, until its chunk
+    /// The host memory in each layout allows its copies, and nothing else uses it, until its chunk
     /// is delivered or the result is dropped. That is not leaked.
     pub(super) unsafe fn new(
         device: &'a Device,
-        cargo: &'a mut dyn Cargo,
+        source: &'a mut dyn ChunkSource,
         depth: usize,
     ) -> Result<Self> {
         let lease = || device.shared.spare_queues.lease();
@@ -71,7 +71,7 @@ impl<'a> Flights<'a> {
             released: 0,
             landed: 0,
             summary: PipelineSummary::empty(),
-            cargo,
+            source,
             stager: &device.shared.stager,
             tracer: Tracer::new(&stream),
             stream,
@@ -87,7 +87,7 @@ impl<'a> Flights<'a> {
         mut compute: impl FnMut(&Chunk<'_>) -> Result<()>,
     ) -> Result<PipelineSummary> {
         let (mut backoff, _running) =
-            (Backoff::new(), self.tracer.time_run(self.cargo.name(), self.depth));
+            (Backoff::new(), self.tracer.time_run(self.source.name(), self.depth));
         while self.end.is_none() || !self.flights.is_empty() {
             let advanced =
                 self.admit()? | self.launch(&mut compute)? | self.release()? | self.land()?;
@@ -102,21 +102,21 @@ impl<'a> Flights<'a> {
         self.stream.report_callback_panic().map(|()| self.summary.clone())
     }
 
-    /// Starts the next chunk's uploads, if a berth is empty.
+    /// Starts the next chunk's uploads, if a device slot is empty.
     fn admit(&mut self) -> Result<bool> {
         if self.end.is_some() || self.flights.len() >= self.depth {
             return Ok(false);
         }
         let chunk = self.landed + self.flights.len();
-        let manifest = match self.cargo.load(chunk) {
-            Ok(Some(manifest)) => manifest,
+        let layout = match self.source.load(chunk) {
+            Ok(Some(layout)) => layout,
             end => {
                 self.end = Some(end.map(drop));
                 return Ok(true);
             }
         };
-        self.summary.count(&manifest, self.flights.len() + 1);
-        let flight = Flight { manifest, tickets: Vec::new(), computed: None, downloaded: None };
+        self.summary.count(&layout, self.flights.len() + 1);
+        let flight = Flight { layout, tickets: Vec::new(), computed: None, downloaded: None };
         self.flights.push_back(flight);
         self.post_staged(chunk, Direction::Upload);
         self.queue_direct(chunk, Direction::Upload).map(|_| true)
@@ -129,11 +129,11 @@ impl<'a> Flights<'a> {
         if !flight.staging_has_ended()? {
             return Ok(false);
         }
-        let (queue, berth) = (&self.stream.queue, self.cargo.berth(chunk));
-        let whole = [berth.used(Access::Write)];
+        let (queue, slot) = (&self.stream.queue, self.source.slot(chunk));
+        let whole = [slot.used(Access::Write)];
 
         // Outputs are zeroed so that no kernel can pass on another chunk's bytes.
-        let outputs = berth.part(0, flight.manifest.output_bytes);
+        let outputs = slot.part(0, flight.layout.output_bytes);
         queue.submit(&whole, |backend, stream| {
             if outputs.bytes == 0 {
                 return Ok(());
@@ -142,7 +142,7 @@ impl<'a> Flights<'a> {
             // SAFETY: the range is this chunk's own, and the tracker orders the fill.
             unsafe { backend.fill(outputs.address, outputs.bytes, Pattern::Byte(0), stream) }
         })?;
-        let call = || compute(&Chunk::new(chunk, &self.stream, berth, &flight.manifest));
+        let call = || compute(&Chunk::new(chunk, &self.stream, slot, &flight.layout));
         self.tracer.time_closure(chunk, queue.handle(), call)?;
         // This also gathers whatever the user queued for the chunk on other streams.
         let computed = queue.submit(&whole, |_, _| Ok(()))?;
@@ -165,7 +165,7 @@ impl<'a> Flights<'a> {
         Ok(true)
     }
 
-    /// Empties the oldest berth, once its results have arrived.
+    /// Empties the oldest device slot, once its results have arrived.
     fn land(&mut self) -> Result<bool> {
         let Some(oldest) = self.flights.front().filter(|_| self.landed < self.released) else {
             return Ok(false);
@@ -179,7 +179,7 @@ impl<'a> Flights<'a> {
         }
         self.flights.pop_front();
         self.landed += 1;
-        self.cargo.deliver(self.landed - 1).map(|()| true)
+        self.source.deliver(self.landed - 1).map(|()| true)
     }
 
     fn flight(&mut self, chunk: usize) -> &mut Flight<'a> {
@@ -187,17 +187,17 @@ impl<'a> Flights<'a> {
     }
 
     fn post_staged(&mut self, chunk: usize, direction: Direction) {
-        let Flight { manifest, tickets, .. } = &mut self.flights[chunk - self.landed];
-        for (_, copy) in manifest.copies(direction).filter(|(part, _)| part.is_staged()) {
+        let Flight { layout, tickets, .. } = &mut self.flights[chunk - self.landed];
+        for (_, copy) in layout.copies(direction).filter(|(part, _)| part.is_staged()) {
             let label = self.tracer.label(chunk, &copy, Route::Staged);
-            // SAFETY: the host memory is ours while the flight holds the ticket. The berth is idle:
+            // SAFETY: the host memory is ours while the flight holds the ticket. The device slot is idle:
             // its last chunk has landed, or this chunk's work on it has ended.
-            tickets.push(unsafe { self.stager.post(copy, manifest.pace(), Urgency::Bulk, label) });
+            tickets.push(unsafe { self.stager.post(copy, layout.pace(), Urgency::Bulk, label) });
         }
     }
 
     fn queue_direct(&self, chunk: usize, direction: Direction) -> Result<Option<Fence>> {
-        let copies = self.flights[chunk - self.landed].manifest.copies(direction);
+        let copies = self.flights[chunk - self.landed].layout.copies(direction);
         let copies: Vec<_> = copies.filter(|(part, _)| !part.is_staged()).collect();
         if copies.is_empty() {
             return Ok(None);
@@ -207,8 +207,8 @@ impl<'a> Flights<'a> {
         } else {
             (&self.downloads, Access::Read)
         };
-        let berth = self.cargo.berth(chunk);
-        let uses: Vec<_> = copies.iter().map(|(part, _)| part.region(berth).used(access)).collect();
+        let slot = self.source.slot(chunk);
+        let uses: Vec<_> = copies.iter().map(|(part, _)| part.region(slot).used(access)).collect();
         let queued = queue.submit(&uses, |_, stream| {
             copies.iter().try_for_each(|(part, copy)| {
                 let route = part.operand.route;
@@ -223,14 +223,14 @@ impl<'a> Flights<'a> {
     }
 }
 
-impl Drop for Flights<'_> {
+impl Drop for Run<'_> {
     fn drop(&mut self) {
         // A closure that failed may have left work on its chunk on other streams.
         for chunk in self.landed..self.landed + self.flights.len() {
             let _ = self
                 .stream
                 .queue
-                .run(&[self.cargo.berth(chunk).used(Access::Write)], |_, _| Ok(()));
+                .run(&[self.source.slot(chunk).used(Access::Write)], |_, _| Ok(()));
         }
     }
 }

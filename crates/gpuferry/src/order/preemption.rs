@@ -1,7 +1,7 @@
-//! Leaves gaps in bulk copies, through which urgent ones can pass.
+//! Puts preemption points into bulk copies, at which urgent ones can pass.
 //!
 //! A copy engine serves one stream for as long as that has a copy ready, whatever the priorities.
-//! So the slices of a bulk copy take turns on its own stream and on a companion, each after an
+//! So the slices of a bulk copy take turns on its own stream and on a second one, each after an
 //! event of the one before. All are queued at once, and the last turn is its own stream's, so later
 //! work there still comes after the whole copy.
 
@@ -10,41 +10,41 @@ use std::ops::Range;
 use crate::backend::{EventHandle, SharedBackend, StreamHandle, StreamTraits, callback};
 use crate::error::Result;
 
-/// An urgent copy waits for at most this much: 0.15 ms of PCIe 5.0. Each gap costs about 6 µs.
-const STRETCH: usize = 8 << 20;
+/// An urgent copy waits for at most this much: 0.15 ms of PCIe 5.0. Each switch costs about 6 µs.
+const SLICE_BYTES: usize = 8 << 20;
 /// The driver queues only so much before it makes the caller wait, so huge copies get longer slices.
 const MOST_SLICES: usize = 256;
 /// Only real work takes turns with the legacy stream: the driver lets an untimed event pass. So on
 /// a blocking stream, this much at each end of a copy stays on that stream.
 const BLOCKING_EDGE: usize = 4 << 10;
 
-pub(super) struct Relay {
+pub(super) struct Preemption {
     backend: SharedBackend,
-    companion: StreamHandle,
-    baton: EventHandle,
+    second_stream: StreamHandle,
+    handover_event: EventHandle,
     edge: usize,
-    /// Small copies in a row leave no gap either, so this counts across them.
-    since_gap: usize,
+    /// Small copies in a row never free the engine either, so this counts across them.
+    since_switch: usize,
 }
 
-impl Relay {
+impl Preemption {
     pub(super) fn new(backend: &SharedBackend, blocking: bool) -> Result<Self> {
         let edge = if blocking { BLOCKING_EDGE } else { 0 };
-        let baton = backend.create_event(false)?;
-        let companion = backend.create_stream("companion", StreamTraits::default());
-        let companion = companion.inspect_err(|_| backend.destroy_event(baton))?;
-        Ok(Self { backend: backend.clone(), companion, baton, edge, since_gap: 0 })
+        let handover_event = backend.create_event(false)?;
+        let second_stream = backend.create_stream("second stream", StreamTraits::default());
+        let second_stream = second_stream.inspect_err(|_| backend.destroy_event(handover_event))?;
+        Ok(Self { backend: backend.clone(), second_stream, handover_event, edge, since_switch: 0 })
     }
 
-    /// Has `queue` queue each slice of `bytes`. After an error the companion is idle.
-    pub(super) fn carry(
+    /// Has `queue` queue each slice of `bytes`. After an error the second stream is idle.
+    pub(super) fn queue_slices(
         &mut self,
         own: StreamHandle,
         bytes: usize,
         queue: impl FnMut(Range<usize>, StreamHandle) -> Result<()>,
     ) -> Result<()> {
         self.alternate(own, bytes, queue).inspect_err(|_| {
-            drop(super::insist(|| self.backend.synchronize_stream(self.companion)))
+            drop(super::wait_or_abort(|| self.backend.synchronize_stream(self.second_stream)))
         })
     }
 
@@ -54,24 +54,24 @@ impl Relay {
         bytes: usize,
         mut queue: impl FnMut(Range<usize>, StreamHandle) -> Result<()>,
     ) -> Result<()> {
-        if self.since_gap + bytes <= STRETCH || bytes <= 2 * self.edge {
-            self.since_gap += bytes;
+        if self.since_switch + bytes <= SLICE_BYTES || bytes <= 2 * self.edge {
+            self.since_switch += bytes;
             return queue(0..bytes, own);
         }
         let mut queue = |range: Range<usize>, stream| {
             if range.is_empty() { Ok(()) } else { queue(range, stream) }
         };
         let (slice, end) =
-            (bytes.div_ceil(MOST_SLICES).next_multiple_of(STRETCH), bytes - self.edge);
-        let (mut current, mut next) = (own, self.companion);
+            (bytes.div_ceil(MOST_SLICES).next_multiple_of(SLICE_BYTES), bytes - self.edge);
+        let (mut current, mut next) = (own, self.second_stream);
         queue(0..self.edge, own)?;
         for start in (self.edge..end).step_by(slice) {
             let range = start..end.min(start + slice);
-            if self.since_gap > 0 && self.since_gap + range.len() > STRETCH {
+            if self.since_switch > 0 && self.since_switch + range.len() > SLICE_BYTES {
                 self.hand_over(current, next)?;
                 (current, next) = (next, current);
             }
-            self.since_gap += range.len();
+            self.since_switch += range.len();
             queue(range, current)?;
         }
         if current != own {
@@ -81,18 +81,19 @@ impl Relay {
     }
 
     fn hand_over(&mut self, from: StreamHandle, to: StreamHandle) -> Result<()> {
-        self.since_gap = 0;
-        self.backend.record_event(self.baton, from)?;
-        self.backend.wait_event(to, self.baton)
+        self.since_switch = 0;
+        self.backend.record_event(self.handover_event, from)?;
+        self.backend.wait_event(to, self.handover_event)
     }
 }
 
-impl Drop for Relay {
+impl Drop for Preemption {
     fn drop(&mut self) {
-        let (backend, companion, baton) = (self.backend.clone(), self.companion, self.baton);
+        let (backend, second_stream, handover_event) =
+            (self.backend.clone(), self.second_stream, self.handover_event);
         callback::release(move || {
-            backend.destroy_stream(companion);
-            backend.destroy_event(baton);
+            backend.destroy_stream(second_stream);
+            backend.destroy_event(handover_event);
         });
     }
 }
@@ -104,22 +105,25 @@ mod tests {
 
     /// The length of each slice, and whether it went to the copy's own stream.
     fn slices(copies: &[usize]) -> Vec<(usize, bool)> {
-        let mut relay = Relay::new(&cpu::open(Default::default()), false).unwrap();
+        let mut preemption = Preemption::new(&cpu::open(Default::default()), false).unwrap();
         let (own, mut slices) = (StreamHandle::LEGACY, Vec::new());
         for &bytes in copies {
             let note = |range: Range<usize>, stream| {
                 slices.push((range.len(), stream == own));
                 Ok(())
             };
-            relay.carry(own, bytes, note).unwrap();
+            preemption.queue_slices(own, bytes, note).unwrap();
         }
         slices
     }
 
     #[test]
-    fn no_stream_carries_more_than_a_stretch_in_a_row() {
-        assert_eq!(slices(&[2 * STRETCH + 1]), [(STRETCH, true), (STRETCH, false), (1, true)]);
-        let turns = slices(&[STRETCH / 2; 6]).into_iter().map(|(_, own)| own);
+    fn no_stream_carries_more_than_a_slice_in_a_row() {
+        assert_eq!(
+            slices(&[2 * SLICE_BYTES + 1]),
+            [(SLICE_BYTES, true), (SLICE_BYTES, false), (1, true)]
+        );
+        let turns = slices(&[SLICE_BYTES / 2; 6]).into_iter().map(|(_, own)| own);
         assert!(turns.eq([true, true, false, true, true, false]));
     }
 

@@ -21,7 +21,7 @@ pub(super) struct Entry {
     pub(super) overhead: Duration,
 }
 
-pub(super) struct Tape {
+pub(super) struct SpanBuffer {
     began: Instant,
     max_spans: usize,
     /// By start and by arrival, since the device's spans arrive long after the host's.
@@ -30,7 +30,7 @@ pub(super) struct Tape {
     pub(super) dropped: usize,
 }
 
-impl Tape {
+impl SpanBuffer {
     pub(super) fn new(max_spans: usize) -> Self {
         Self { began: Instant::now(), max_spans, entries: BTreeMap::new(), arrived: 0, dropped: 0 }
     }
@@ -59,7 +59,7 @@ impl Tape {
     }
 }
 
-/// A tape's content at one moment, which can be worked on without the recorder's lock.
+/// A buffer's content at one moment, which can be worked on without the recorder's lock.
 pub(super) struct Snapshot {
     entries: Vec<Arc<Entry>>,
     max_spans: usize,

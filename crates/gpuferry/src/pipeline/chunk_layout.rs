@@ -9,43 +9,43 @@ use crate::error::Result;
 use crate::order::Region;
 use crate::route::Route;
 use crate::transfer::RawCopy;
-use crate::transfer::staging::Pace;
+use crate::transfer::staging::Workload;
 
-/// The chunks of a run. Each has a berth in device memory from its loading to its delivery.
-pub(super) trait Cargo {
+/// The chunks of a run. Each has a device slot in device memory from its loading to its delivery.
+pub(super) trait ChunkSource {
     /// What a trace calls the run.
     fn name(&self) -> &'static str {
         "pipeline"
     }
     /// `None` after the last. Fewer than the run's depth are undelivered.
-    fn load(&mut self, chunk: usize) -> Result<Option<Manifest>>;
-    fn berth(&self, chunk: usize) -> Region<'_>;
+    fn load(&mut self, chunk: usize) -> Result<Option<ChunkLayout>>;
+    fn slot(&self, chunk: usize) -> Region<'_>;
     /// Its results have arrived, and nothing uses its memory any more.
     fn deliver(&mut self, _chunk: usize) -> Result<()> {
         Ok(())
     }
 }
 
-pub(super) struct Manifest {
+pub(super) struct ChunkLayout {
     pub(super) rows: Range<usize>,
     /// The further rows that inputs have, before and after.
     pub(super) halo: [usize; 2],
     /// The chunks before it and after it; `usize::MAX` where that is unknown.
     pub(super) neighbours: [usize; 2],
-    /// The front of the berth, which holds the outputs.
+    /// The front of the device slot, which holds the outputs.
     pub(super) output_bytes: usize,
     /// In the order of the operands.
     pub(super) parts: Vec<Part>,
 }
 
-impl Manifest {
+impl ChunkLayout {
     /// Its staged copies' place among those of the run, if all chunks are like this one.
-    pub(super) fn pace(&self) -> Pace {
+    pub(super) fn pace(&self) -> Workload {
         let staged = |direction| self.copies(direction).filter(|(part, _)| part.is_staged());
         let bytes: usize = staged(Direction::Upload).map(|(_, copy)| copy.bytes()).sum();
         let both_ways = bytes > 0 && staged(Direction::Download).next().is_some();
         let [before, after] = self.neighbours.map(|chunks| chunks.saturating_mul(bytes));
-        Pace::Pipelined { before, after, both_ways }
+        Workload::Pipelined { before, after, both_ways }
     }
 
     /// The parts that have bytes to move in a direction, each with its copy.
@@ -64,20 +64,20 @@ impl Manifest {
 /// A chunk of one operand.
 pub(super) struct Part {
     pub(super) operand: Operand,
-    /// Where it lies in the berth.
+    /// Where it lies in the device slot.
     offset: usize,
 }
 
 impl Part {
-    /// A range of an operand's elements, at `offset` in `berth`.
+    /// A range of an operand's elements, at `offset` in `device slot`.
     pub(super) fn new(
         whole: &Operand,
         elements: Range<usize>,
-        berth: Region<'_>,
+        slot: Region<'_>,
         offset: usize,
     ) -> Self {
         let bytes = elements.start * whole.element.bytes..elements.end * whole.element.bytes;
-        let upload = whole.upload.host_leg(bytes.clone(), berth.part(offset, bytes.len()).address);
+        let upload = whole.upload.host_stage(bytes.clone(), slot.part(offset, bytes.len()).address);
         Self { operand: Operand { upload, len: elements.len(), ..*whole }, offset }
     }
 
@@ -85,8 +85,8 @@ impl Part {
         self.operand.role
     }
 
-    pub(super) fn region<'a>(&self, berth: Region<'a>) -> Region<'a> {
-        berth.part(self.offset, self.operand.upload.bytes())
+    pub(super) fn region<'a>(&self, slot: Region<'a>) -> Region<'a> {
+        slot.part(self.offset, self.operand.upload.bytes())
     }
 
     pub(super) fn is_staged(&self) -> bool {
