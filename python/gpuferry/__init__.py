@@ -3,12 +3,16 @@
     on_gpu = gpuferry.to_device(x, using="torch")    # for torch.from_numpy(x).cuda()
     y = gpuferry.to_host(on_gpu)                     # for on_gpu.cpu().numpy()
 
-`map_chunks` takes arrays of any size through a function on the GPU, and `prefetch` uploads the
-next batches while you work on this one. `trace` says where the time went. With no GPU, all of it
-runs on a CPU device.
+`to_device_async` and `to_host_async` return at once. `map_chunks` takes arrays of any size through
+a function on the GPU, and `prefetch` uploads the next batches while you work on this one. `trace`
+says where the time went. With no GPU, all of it runs on a CPU device.
 """
 
-from gpuferry import _native
+import importlib
+from types import ModuleType
+
+from gpuferry import _dtypes, _errors, _export, _native
+from gpuferry._async import to_device_async, to_host_async
 from gpuferry._chunks import map_chunks
 from gpuferry._device import Device, MemoryStats, get_device, set_device, trim
 from gpuferry._errors import (
@@ -24,7 +28,10 @@ from gpuferry._errors import (
     NoGpuWarning,
     OutOfMemoryError,
     StreamCapturedError,
+    TransferTimeoutError,
+    TransferWarning,
 )
+from gpuferry._future import Transfer
 from gpuferry._gpus import device_count
 from gpuferry._native import DeviceArray, Event
 from gpuferry._pinned import pinned_empty
@@ -32,6 +39,9 @@ from gpuferry._prefetch import Prefetcher, prefetch
 from gpuferry._stream import Stream
 from gpuferry._trace import Span, Trace, Verdict, trace
 from gpuferry._transfer import to_device, to_host
+
+_native.configure(_errors, _dtypes.native, _dtypes.from_dlpack)
+_export.add_protocols()
 
 __version__: str = _native.VERSION
 
@@ -56,6 +66,9 @@ __all__ = [
     "Stream",
     "StreamCapturedError",
     "Trace",
+    "Transfer",
+    "TransferTimeoutError",
+    "TransferWarning",
     "Verdict",
     "device_count",
     "get_device",
@@ -64,7 +77,9 @@ __all__ = [
     "prefetch",
     "set_device",
     "to_device",
+    "to_device_async",
     "to_host",
+    "to_host_async",
     "trace",
     "trim",
 ]
@@ -73,3 +88,10 @@ __all__ = [
 for _name in __all__:
     if globals()[_name].__module__ != __name__:
         globals()[_name].__module__ = __name__
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`gpuferry.torch` imports PyTorch, so it is loaded only when it is used."""
+    if name == "torch":
+        return importlib.import_module("gpuferry.torch")
+    raise AttributeError(f"module 'gpuferry' has no attribute {name!r}")

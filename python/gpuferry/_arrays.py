@@ -1,6 +1,7 @@
 """Recognises arrays, and describes them to the extension once their owners' work is ordered."""
 
 import contextlib
+import functools
 import sys
 from typing import Any
 
@@ -17,6 +18,8 @@ Described = Host | DeviceArray | View
 
 # DLPack's device types.
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
+# In place of a stream's handle: its owner names none; all streams have been waited for.
+UNKNOWN_STREAM, ANY_STREAM = -1, -2
 
 
 def on_host(array: Any, writing: bool = False) -> Host | None:
@@ -75,29 +78,39 @@ def device_of(array: Any, role: str, fallback: Device | None) -> Device:
 
 
 def in_order(
-    array: Any, device: Device, stream: _native.Stream | None, writing: bool = False
+    array: Any,
+    device: Device,
+    stream: _native.Stream | None,
+    writing: bool = False,
+    owners: set[int] | None = None,
 ) -> tuple[DeviceArray | View, _native.Stream]:
     """Describes a device array, and gives a stream that comes after its owner's work on it.
 
-    That is `stream` if there is one. Otherwise it is the owner's, which saves an event.
+    That is `stream` if there is one. Otherwise it is the owner's, which saves an event. The handle
+    of the owner's stream is added to `owners`, or `UNKNOWN_STREAM` or `ANY_STREAM`.
     """
+    owners = set() if owners is None else owners
     if known := _peer_view(array, writing):
         view, handle = known
     elif isinstance(array, DeviceArray):
         stream = stream or device._own_stream()
-        if array._exported:
+        if array._exported and ANY_STREAM not in owners:
             # Other libraries may be at work on it, on any stream.
             device._check_no_capture()
             stream.wait_event(device._record())
+            owners.add(ANY_STREAM)
+        owners.add(UNKNOWN_STREAM)
         return array, stream
     elif hasattr(array, "__dlpack__"):
         if writing and _is_instance(array, "jax", "Array"):
             raise ArgumentError("out is a JAX array, which never changes; call without out")
         stream = stream or device._own_stream()
+        owners.add(UNKNOWN_STREAM)
         return _native.import_dlpack(_capsule(array, stream.handle)), stream
     else:
         view, handle = _interface_view(array)
 
+    owners.add(UNKNOWN_STREAM if handle is None else handle)
     if handle is None:
         return view, stream or device._own_stream()
     if stream is None:
@@ -122,6 +135,35 @@ def _peer_view(array: Any, writing: bool = False) -> tuple[View, int | None] | N
         view = View(array, array.data.ptr, array.shape, array.strides, array.dtype)
         return view, _peers.cupy_stream(sys.modules["cupy"], array.device.id)
     return None
+
+
+def plain_tensors(leaves: list[Any]) -> tuple[list[int], list[View]]:
+    """The positions of the contiguous PyTorch tensors on one GPU, and their views.
+
+    For thousands of small tensors, `in_order` would take several times as long as their copy.
+    """
+    if (torch := sys.modules.get("torch")) is None:
+        return [], []
+    kinds, strided, tensor = (torch.Tensor, torch.nn.Parameter), torch.strided, torch.Tensor
+    first = next((each for each in leaves if type(each) in kinds and each.is_cuda), None)
+    if first is None:
+        return [], []
+    ordinal = first.get_device()
+    positions = [
+        position
+        for position, each in enumerate(leaves)
+        if type(each) in kinds
+        and each.is_cuda
+        and each.get_device() == ordinal
+        and each.layout is strided
+        and not each.is_nested
+        and each.is_contiguous()
+        and not (each.is_conj() or each.is_neg())
+    ]
+    tensors = [leaves[position] for position in positions]
+    shapes, dtypes = [each.shape for each in tensors], [each.dtype for each in tensors]
+    addresses = list(map(tensor.data_ptr, tensors))
+    return positions, View.contiguous(tensors, addresses, shapes, list(map(_from_torch, dtypes)))
 
 
 def check_fit(source: Described, out: Described, role: str = "out") -> None:
@@ -161,7 +203,12 @@ def _plain_tensor(tensor: Any, writing: bool) -> Any:
 
 
 def _torch_dtype(tensor: Any) -> _dtypes.Dtype:
-    return _dtypes.named(str(tensor.dtype).removeprefix("torch."))
+    return _from_torch(tensor.dtype)
+
+
+@functools.cache
+def _from_torch(dtype: Any) -> _dtypes.Dtype:
+    return _dtypes.named(str(dtype).removeprefix("torch."))
 
 
 def _tensor_on_host(tensor: Any) -> Host:

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from gpuferry import _arrays, _dtypes, _libraries, _native, _overlap, _pinned, _transfer
+from gpuferry import _arrays, _dtypes, _libraries, _native, _overlap, _pinned
 from gpuferry._arrays import Described, Host
 from gpuferry._errors import ArgumentError, ArrayTypeError, DeviceError, whole_number
 from gpuferry._library import Library
 from gpuferry._native import View
+from gpuferry._stream import Priority, level_of
 
 # The first chunk shows the results' types, so nothing overlaps it. By default it is this short.
 _FIRST_CHUNK_BYTES = 2 << 20
@@ -25,6 +26,7 @@ def map_chunks(
     chunk: int | None = None,
     using: str | None = None,
     device: Any = None,
+    priority: Priority = "normal",
 ) -> Any:
     """Calls `fn` on the device for each chunk of `arrays`, while others go up and come down.
 
@@ -38,6 +40,7 @@ def map_chunks(
         chunk: The rows in a chunk, without the halo. By default they follow from the sizes.
         using: The library whose arrays `fn` gets, as for `to_device`.
         device: As for `to_device`.
+        priority: That of the copies, as for `Stream`. Those above normal overtake others.
 
     Returns:
         `out`, or new NumPy arrays as `fn` returns them, with all rows. After an exception nothing
@@ -45,14 +48,14 @@ def map_chunks(
     """
     if not callable(fn):
         raise ArgumentError(f"fn is of type {type(fn).__name__}; give the function first")
-    halo = whole_number("halo", halo, 0)
+    halo, level = whole_number("halo", halo, 0), level_of(priority)
     chunk = None if chunk is None else whole_number("chunk", chunk, 1)
     inputs = [_arrays.host_array(array, f"array {index}") for index, array in enumerate(arrays)]
     outs = None if out is None else [_arrays.host_array(each, "out", True) for each in _all(out)]
     rows = _count_rows(inputs, outs or [])
     library = _libraries.choose(using, device)
     with library.active():
-        run = _Run(fn, library, [_apart(each, outs or [], halo) for each in inputs], halo)
+        run = _Run(fn, library, [_apart(each, outs or [], halo) for each in inputs], halo, level)
         if outs is not None:
             run.fill(outs, 0, chunk)
             return out
@@ -70,10 +73,17 @@ def map_chunks(
 
 class _Run:
     def __init__(
-        self, fn: Callable[..., Any], library: Library, inputs: list[Host], halo: int
+        self,
+        fn: Callable[..., Any],
+        library: Library,
+        inputs: list[Host],
+        halo: int,
+        level: int | None,
     ) -> None:
         self.fn, self.library, self.inputs, self.halo = fn, library, inputs, halo
-        self.stream = library.stream()
+        self.stream, self.level = library.stream(), level
+        # It carries the first chunk, which no pipeline does.
+        self.urgent = None if level == 0 else _native.Stream(library.device, level)
         self.rows = len(inputs[0])
         # Results stay referenced until the copies from them have ended.
         self.recent: collections.deque[object] = collections.deque(maxlen=_native.PIPELINE_DEPTH)
@@ -81,14 +91,19 @@ class _Run:
     def begin(self, rows: int) -> tuple[list[Host], bool]:
         """Works on the first rows, and makes whole results of the kind that `fn` gave."""
         given = min(self.rows, rows + self.halo)
-        chunks = self.library.upload([each[:given] for each in self.inputs], None)
+        chunks = self.library.upload([each[:given] for each in self.inputs], self.urgent)
         returned = self.stream._run(lambda: self._call(chunks))
         results = []
         for array in _all(returned):
             source = self._trimmed(array, given, 0, rows)
             shape, dtype = (self.rows, *source.shape[1:]), _dtypes.native(source.dtype)
             results.append(_pinned.new_result(self.library.device, shape, dtype))
-            _transfer.copy(self.stream, source, results[-1][:rows])
+            if isinstance(source, np.ndarray):
+                results[-1][:rows] = source
+            else:
+                if self.urgent:
+                    self.urgent.wait_event(self.stream.record())
+                _native.copy(self.urgent or self.stream, source, results[-1][:rows])
         return results, isinstance(returned, tuple | list)
 
     def fill(self, outs: list[Host], first: int, chunk: int | None) -> None:
@@ -113,7 +128,13 @@ class _Run:
             self.recent.append([self._deliver(*pair, given, before) for pair in pairs])
 
         _native.run_pipeline(
-            self.stream, self.inputs, outputs, (first, self.rows), self.halo, chunk, step
+            self.stream,
+            (self.inputs, outputs),
+            (first, self.rows),
+            self.halo,
+            chunk,
+            self.level,
+            step,
         )
         for output, each in zip(outputs, outs, strict=True):
             if output is not each:
@@ -153,7 +174,7 @@ class _Run:
             )
         if isinstance(source, np.ndarray):
             return source[before : before + rows]
-        return View.rows_of(source, before, rows)
+        return _native.rows_of(source, before, rows)
 
 
 def _all(arrays: Any) -> Sequence[Any]:

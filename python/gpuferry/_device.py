@@ -7,11 +7,13 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from gpuferry import _gpus, _native, _peers
+from gpuferry import _completions, _gpus, _native, _peers
 from gpuferry._errors import OutOfMemoryError, StreamCapturedError, whole_number
 
 # With more held for other libraries' work, the host waits rather than run further ahead of it.
 _MOST_HELD = 2 << 30
+# Further ones replace the oldest, whose work goes on.
+_MOST_COPY_STREAMS = 64
 
 _T = TypeVar("_T")
 
@@ -22,7 +24,7 @@ class MemoryStats:
 
     Attributes:
         device_in_use: In `DeviceArray`s and running calls, or held for other libraries' work.
-        pinned_budget: The limit on the sum of the next three.
+        pinned_budget: The limit on the sum of the next three, for all devices that share it.
         pinned_in_use: In pinned arrays, or held for other libraries' work.
         pinned_idle: Kept for reuse.
         staging_reserved: Set aside for copies of pageable memory.
@@ -40,7 +42,7 @@ class MemoryStats:
 
 
 class Device(_native.Device):
-    """A GPU, or the CPU device, with its pools and its copying threads.
+    """A GPU, or the CPU device, with its pools.
 
     `device` is a GPU's number, "cuda:1", "cpu", a device of PyTorch, CuPy or JAX, "auto" for GPU 0
     or else the CPU device, or None for the default device. Equal choices give the same object,
@@ -51,6 +53,7 @@ class Device(_native.Device):
     _settings: dict[str, int | None]
     _threads: threading.local
     _legacy_stream: _native.Stream
+    _copy_streams: Callable[[str, int | None, bool], _native.Stream]
 
     def __new__(
         cls, device: Any = None, *, workers: int | None = None, pinned_budget: int | None = None
@@ -73,6 +76,7 @@ class Device(_native.Device):
         opened._settings = {"workers": workers, "pinned_budget": pinned_budget}
         opened._threads = threading.local()
         opened._legacy_stream = _native.Stream._borrow(opened, _peers.LEGACY_STREAM)
+        opened._copy_streams = functools.lru_cache(_MOST_COPY_STREAMS)(opened._new_copy_stream)
         _process.opened.append(opened)
         return _process.shared.setdefault(ordinal, opened) if is_shared else opened  # type: ignore[return-value]
 
@@ -94,14 +98,15 @@ class Device(_native.Device):
         return MemoryStats(**self._memory_stats())
 
     def synchronize(self) -> None:
-        """Waits for all work on the device, that of other libraries too."""
+        """Waits for all work on the device, that of other libraries too, and for its transfers."""
         self._check_no_capture()
+        _completions.wait_for_jobs(self)
         self._record().synchronize()
 
     def trim(self) -> None:
         """Waits for the device, and gives its idle device memory and pinned memory back."""
-        self._check_no_capture()
-        self._mark(0)
+        self.synchronize()
+        self._record_deferred(0)
         self._trim()
 
     def _own_stream(self) -> _native.Stream:
@@ -111,6 +116,26 @@ class Device(_native.Device):
         except AttributeError:
             stream = self._threads.stream = _native.Stream(self, 0)
             return stream
+
+    def _copy_stream(
+        self, direction: str, after: _native.Stream | None, is_urgent: bool = False
+    ) -> _native.Stream:
+        """A stream for copies that run beside the user's kernels, after the work on `after` so far.
+
+        Each stream of the user's has its own, so that a busy one holds up no other's copies.
+        """
+        stream = self._copy_streams(direction, after.handle if after else None, is_urgent)
+        if after is not None:
+            stream.wait_event(after.record())
+        return stream
+
+    def _new_copy_stream(self, direction: str, _: int | None, is_urgent: bool) -> _native.Stream:
+        return _native.Stream(self, None if is_urgent else 0, f"asynchronous {direction}s")
+
+    def _current_streams(self) -> list[_native.Stream]:
+        """Where this thread's next work on an array of unknown ownership is likely to go."""
+        handles = () if self.ordinal is None else _peers.current_streams(self.ordinal)
+        return [self._own_stream(), *map(self._borrow, handles)]
 
     def _borrow(self, handle: int) -> _native.Stream:
         is_legacy = handle == _peers.LEGACY_STREAM
@@ -123,12 +148,12 @@ class Device(_native.Device):
 
     def _reclaim(self) -> None:
         """Takes back what other libraries have let go. Only the user's own threads may call it."""
-        if self._release():
+        if self._release_deferred():
             try:
                 self._check_no_capture()
             except StreamCapturedError:
                 return
-            self._mark(_MOST_HELD)
+            self._record_deferred(_MOST_HELD)
 
     def _allocate(self, call: Callable[..., _T], *arguments: Any) -> _T:
         """Makes a call that allocates, and another once all that is idle has been given back."""

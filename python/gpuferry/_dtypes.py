@@ -55,11 +55,18 @@ def is_supported(dtype: Dtype) -> bool:
     return name_of(dtype) in _EXTENDED and dtype == named(name_of(dtype))
 
 
+@functools.lru_cache(256)
+def _is_plain(dtype: Dtype) -> bool:
+    return is_supported(dtype) and dtype.isnative
+
+
 def native(dtype: Dtype) -> Dtype:
     """The same type in this machine's byte order, if it can be moved."""
+    if _is_plain(dtype):
+        return dtype
     if not is_supported(dtype):
         raise _unsupported(dtype)
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
+    return dtype.newbyteorder("=")
 
 
 def to_dlpack(dtype: Dtype) -> tuple[int, int]:

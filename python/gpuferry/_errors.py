@@ -50,6 +50,14 @@ class StreamCapturedError(DeviceError):
     """A graph is being captured, and the call would spoil it."""
 
 
+class TransferTimeoutError(Error, TimeoutError):
+    """A transfer has not ended within the time that was allowed. It goes on."""
+
+
+class TransferWarning(RuntimeWarning):
+    """A transfer failed and nobody asked for its result, or one of its callbacks raised."""
+
+
 class NoGpuWarning(RuntimeWarning):
     """There is no usable GPU, so the CPU device stands in."""
 

@@ -11,20 +11,29 @@ from gpuferry._transfer import to_device, to_host
 _HOST = (1, 0)
 
 
-def as_numpy(array: DeviceArray, dtype: Any, copy: bool | None) -> Host:
+def add_protocols() -> None:
+    for name, method in [("__array__", _as_numpy), ("__dlpack__", _as_capsule)]:
+        method.__name__, method.__qualname__ = name, f"DeviceArray.{name}"
+        setattr(DeviceArray, name, method)
+
+
+def _as_numpy(array: DeviceArray, dtype: Any = None, copy: bool | None = None) -> Host:
+    """A copy on the host, so that `numpy.asarray` works as `to_host` does."""
     if copy is False:
         raise ArgumentError("a DeviceArray reaches NumPy only as a copy; drop copy=False")
     result: Host = to_host(array)
     return result if dtype is None else result.astype(dtype, copy=False)
 
 
-def as_capsule(
+def _as_capsule(
     array: DeviceArray,
-    stream: int | None,
-    max_version: tuple[int, int] | None,
-    dl_device: tuple[int, int] | None,
-    copy: bool | None,
+    *,
+    stream: int | None = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
 ) -> object:
+    """A DLPack capsule, as the array API standard describes. It is ready on every stream."""
     if stream is not None and (not isinstance(stream, int) or stream == 0 or stream < -1):
         raise ArgumentError(
             f"DLPack allows no stream {stream!r}; give None, -1, 1 for the legacy default stream, "

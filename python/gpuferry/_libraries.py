@@ -15,6 +15,8 @@ from gpuferry._native import DeviceArray
 
 
 class _Jax(Library):
+    follows_streams = False
+
     def keeps_order(self, array: Any) -> bool:
         return isinstance(array, self.module.Array)
 

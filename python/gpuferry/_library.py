@@ -11,7 +11,7 @@ from gpuferry import _dtypes, _native
 from gpuferry._arrays import Host
 from gpuferry._device import Device
 from gpuferry._dtypes import Dtype
-from gpuferry._native import DeviceArray, View
+from gpuferry._native import DeviceArray, Job, View
 
 Shape = tuple[int, ...]
 Cutter = Callable[[int, Shape], Any]
@@ -26,6 +26,11 @@ _MOST_BOUNCED_BYTES = 1 << 30
 
 class Library:
     """`DeviceArray` itself, and the base of the others."""
+
+    # Whether its arrays can be handed out before their bytes arrive, in the order of a stream.
+    follows_streams = True
+    # Whether `adopt` queues copies on `stream()`.
+    copies_to_adopt = False
 
     def __init__(self, device: Device, module: Any = None) -> None:
         self.device = device
@@ -52,6 +57,11 @@ class Library:
         """The library's arrays with the contents of these host arrays."""
         return self.adopt(self._upload(arrays, stream))
 
+    def start_upload(self, arrays: list[Host], is_urgent: bool) -> tuple[Job, list[Any]]:
+        """A job, and the arrays that it fills: the library's, or `DeviceArray`s to adopt."""
+        stream = self.device._copy_stream("upload", None, is_urgent)
+        return self.device._allocate(_native.start_upload, stream, arrays)
+
     def _upload(self, arrays: list[Host], stream: _native.Stream | None) -> list[DeviceArray]:
         return self.device._allocate(_native.upload, stream or self.device._own_stream(), arrays)
 
@@ -75,7 +85,9 @@ class _BounceBuffers(threading.local):
     def add(self, end: _native.Event, size: int) -> None:
         self.pending.append((end, size))
         self.size += size
-        while self.pending and (self.size > _MOST_BOUNCED_BYTES or self.pending[0][0].is_complete()):
+        while self.pending and (
+            self.size > _MOST_BOUNCED_BYTES or self.pending[0][0].is_complete()
+        ):
             self.pending[0][0].synchronize()
             self.size -= self.pending.popleft()[1]
 
@@ -86,6 +98,8 @@ class Allocating(Library, abc.ABC):
     New memory may have served work that is still queued on the current stream. So it is written
     straight from the host only if that stream is idle, and otherwise by a copy on that stream.
     """
+
+    copies_to_adopt = True
 
     def __init__(self, device: Device, module: Any) -> None:
         super().__init__(device, module)
@@ -109,6 +123,16 @@ class Allocating(Library, abc.ABC):
         if stream is not None and not current.is_idle():
             stream.wait_event(current.record())
         return results
+
+    def start_upload(self, arrays: list[Host], is_urgent: bool) -> tuple[Job, list[Any]]:
+        current = self.stream()
+        may_wait = sum([array.nbytes for array in arrays]) > _MOST_BOUNCED_BYTES
+        if not (may_wait or (len(arrays) <= _MOST_DIRECT and current.is_idle())):
+            return super().start_upload(arrays, is_urgent)
+        made = [self._empty_like(array) for array in arrays]
+        stream = self.device._copy_stream("upload", current, is_urgent)
+        job = _native.start_copies(stream, arrays, [view for _, view in made])
+        return job, [result for result, _ in made]
 
     def _upload_one(
         self, array: Host, current: _native.Stream, stream: _native.Stream | None, may_wait: bool

@@ -18,18 +18,23 @@ def cupy_stream(cupy: Any, ordinal: int) -> int:
     return cupy.cuda.get_current_stream(ordinal).ptr or LEGACY_STREAM
 
 
+def current_streams(ordinal: int) -> set[int]:
+    streams, torch, cupy = set(), sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and torch.cuda.is_initialized():
+        streams.add(torch_stream(torch, ordinal))
+    if cupy is not None:
+        streams.add(cupy_stream(cupy, ordinal))
+    return streams
+
+
 def streams_that_may_capture(ordinal: int) -> set[int]:
     """CUDA can't be asked whether any stream is capturing a graph, so these are the likely ones.
 
     The legacy stream answers for every blocking stream.
     """
-    streams = {LEGACY_STREAM}
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    streams, torch = {LEGACY_STREAM, *current_streams(ordinal)}, sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
-        streams.add(torch_stream(torch, ordinal))
         usual = getattr(torch.cuda.graph, "default_capture_stream", None)
         if usual is not None and usual.device_index == ordinal:
             streams.add(usual.cuda_stream)
-    if cupy is not None:
-        streams.add(cupy_stream(cupy, ordinal))
     return streams

@@ -1,5 +1,6 @@
 """NumPy arrays in pinned memory."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from gpuferry import _dtypes, _native
 from gpuferry._device import Device
 from gpuferry._errors import ArrayTypeError, OutOfMemoryError, whole_number
+from gpuferry._native import DeviceArray, View
 
 # Pinning a smaller result would take longer than its download gains.
 LEAST_PINNED_RESULT = 256 << 10
@@ -35,21 +37,40 @@ def pinned_empty(
     return owner._allocate(functools.partial(_pinned, owner, checked, element, zeroed=True))
 
 
-def new_result(device: Device, shape: tuple[int, ...], dtype: _dtypes.Dtype) -> NDArray[Any]:
-    """An array that the caller fills: pinned while the budget lasts, and pageable after that."""
+def new_result(
+    device: Device, shape: tuple[int, ...], dtype: _dtypes.Dtype, may_pin: bool = True
+) -> NDArray[Any]:
+    """An array that the caller fills: pinned while the budget lasts, and pageable after that.
+
+    Pinning takes longer than the copy. Unless it `may_pin`, it takes only idle pinned memory.
+    """
     size = math.prod(shape) * dtype.itemsize
     if size >= LEAST_PINNED_RESULT:
         device._reclaim()
-        try:
-            return _pinned(device, shape, dtype, zeroed=False)
-        except OutOfMemoryError:
-            pass
+        with contextlib.suppress(OutOfMemoryError):
+            if may_pin:
+                return _pinned(device, shape, dtype, zeroed=False)
+            if memory := _native.PinnedMemory.reused(device, size):
+                return np.asarray(memory).view(dtype).reshape(shape)
     try:
         return np.empty(shape, dtype)
     except (MemoryError, ValueError) as error:
         raise OutOfMemoryError(
             f"the host can't allocate {size} bytes; pass a memory-mapped array as out"
         ) from error
+
+
+def new_results(
+    device: Device, sources: Sequence[DeviceArray | View], may_pin: bool
+) -> list[NDArray[Any]]:
+    """`new_result` for each source, with as little work as can be for a small one."""
+    empty, native = np.empty, _dtypes.native
+    return [
+        empty(each.shape, native(each.dtype))
+        if each.nbytes < LEAST_PINNED_RESULT
+        else new_result(device, each.shape, native(each.dtype), may_pin)
+        for each in sources
+    ]
 
 
 def _pinned(

@@ -1,23 +1,22 @@
 """Uploads batches ahead of their use.
 
-Only the uploads are on another thread. The source is asked on the caller's, since a DataLoader is
-not thread-safe, and a dataset shares its random numbers with the training loop.
+The uploads are jobs of the engine. The source is asked on the caller's thread, since a DataLoader
+is not thread-safe, and a dataset shares its random numbers with the training loop.
 """
 
 import collections
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Self
 
 import numpy as np
 
 from gpuferry import _arrays, _dtypes, _libraries, _native, _pytree
 from gpuferry._arrays import Host
-from gpuferry._errors import ArgumentError, ArrayTypeError, ForkError, whole_number
+from gpuferry._errors import ArgumentError, ArrayTypeError, Error, ForkError, whole_number
 from gpuferry._library import Library
-from gpuferry._native import DeviceArray
+from gpuferry._native import DeviceArray, Job
 
 
 def prefetch(
@@ -91,11 +90,23 @@ class _Batch:
     structure: Any
     leaves: list[Any]
     positions: list[int]
-    upload: Future[list[DeviceArray]]
+    arrays: list[DeviceArray] = dataclasses.field(default_factory=list)
+    # None once it has ended, which lets go of the source's arrays.
+    job: Job | None = None
+    error: Exception | None = None
+
+    def wait(self) -> None:
+        if self.job is not None:
+            self.job.wait()
+            try:
+                self.job.check()
+            except Error as error:
+                self.error = error
+            self.job = None
 
 
 class _Pass:
-    """One loop. Its thread ends with its last item, or when it is dropped."""
+    """One loop."""
 
     def __init__(self, items: Iterator[Any], depth: int, library: Library) -> None:
         self._items: Iterator[Any] | None = items
@@ -103,14 +114,15 @@ class _Pass:
         self._ahead: collections.deque[_Batch] = collections.deque()
         self._failure: list[Exception] = []
         self._stream = _native.Stream(library.device, 0, "prefetch")
-        self._uploader = ThreadPoolExecutor(1, "gpuferry-prefetch")
 
     def has_ended(self) -> bool:
         return self._items is None and not self._ahead and not self._failure
 
     def close(self) -> None:
         self._items = None
-        self._uploader.shutdown()
+        if self._ahead and os.getpid() == self._process:
+            # The source may free its buffers when it is closed.
+            self._ahead[-1].wait()
         self._ahead.clear()
         self._failure.clear()
 
@@ -125,9 +137,11 @@ class _Pass:
         if not self._ahead:
             raise self._failure.pop() if self._failure else StopIteration
         # After Ctrl-C in this wait, the batch is still there.
-        wait([self._ahead[0].upload])
+        self._ahead[0].wait()
         batch = self._ahead.popleft()
-        arrays = self._library.adopt(batch.upload.result())
+        if batch.error is not None:
+            raise batch.error
+        arrays = self._library.adopt(batch.arrays)
         for position, array in zip(batch.positions, arrays, strict=True):
             batch.leaves[position] = array
         return _pytree.rebuild(batch.structure, batch.leaves)
@@ -135,7 +149,7 @@ class _Pass:
     def _ask_ahead(self) -> None:
         while self._items is not None and len(self._ahead) <= self._depth:
             if self._ahead:
-                wait([self._ahead[-1].upload])
+                self._ahead[-1].wait()
             try:
                 item = self._library.device._trace_call("source of prefetch", self._items.__next__)
                 self._ahead.append(self._send(item))
@@ -143,7 +157,6 @@ class _Pass:
                 if not isinstance(error, StopIteration):
                     self._failure.append(error)
                 self._items = None
-                self._uploader.shutdown(wait=False)
 
     def _send(self, item: Any) -> _Batch:
         leaves = _pytree.leaves(item)
@@ -151,9 +164,12 @@ class _Pass:
         for position in found:
             leaves[position] = None
         # The source may change its containers too, so the structure is a copy.
-        structure = _pytree.rebuild(item, leaves)
-        upload = self._uploader.submit(_native.upload, self._stream, list(found.values()))
-        return _Batch(structure, leaves, list(found), upload)
+        batch = _Batch(_pytree.rebuild(item, leaves), leaves, list(found))
+        try:
+            batch.job, batch.arrays = _native.start_upload(self._stream, list(found.values()))
+        except Error as error:
+            batch.error = error
+        return batch
 
 
 def _movable(leaf: Any) -> Host | None:

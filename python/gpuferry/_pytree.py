@@ -10,8 +10,10 @@ import numpy as np
 from gpuferry._errors import ArgumentError
 from gpuferry._native import DeviceArray
 
-# Asking `Mapping` about each of thousands of arrays would take longer than their copy.
-_PLAIN = frozenset({np.ndarray, DeviceArray})
+# Asking `Mapping` about each of thousands of arrays would take longer than their copy. The classes
+# of PyTorch's and CuPy's arrays are added when they are first seen.
+_PLAIN: set[type] = {np.ndarray, DeviceArray}
+_ARRAY_MODULES = ("torch", "torch.nn.parameter", "cupy")
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -53,6 +55,8 @@ def _children(tree: Any) -> Iterable[Any] | None:
         return tree
     if isinstance(tree, Mapping):
         return tree.values()
+    if type(tree).__module__ in _ARRAY_MODULES and hasattr(tree, "__dlpack__"):
+        _PLAIN.add(type(tree))
     return [getattr(tree, key) for key in _keys(tree)] if _is_dataclass(tree) else None
 
 

@@ -6,6 +6,8 @@ from gpuferry import _native
 from gpuferry._device import Device, device_at
 from gpuferry._errors import ArgumentError, whole_number
 
+Priority = Literal["high", "normal", "low"] | int
+
 _LEVELS = {"high": None, "normal": 0, "low": 0}
 
 
@@ -16,15 +18,8 @@ class Stream(_native.Stream):
     The copies of a stream above normal overtake gpuferry's other copies.
     """
 
-    def __new__(
-        cls, priority: Literal["high", "normal", "low"] | int = "normal", *, device: Any = None
-    ) -> Self:
-        if not isinstance(priority, str):
-            level: int | None = whole_number("priority", priority, -1000, 1000)
-        elif priority in _LEVELS:
-            level = _LEVELS[priority]
-        else:
-            raise ArgumentError(f'priority is {priority!r}; use "high", "normal", "low" or a level')
+    def __new__(cls, priority: Priority = "normal", *, device: Any = None) -> Self:
+        level = level_of(priority)
         return super().__new__(cls, Device(device), level)
 
     def __cuda_stream__(self) -> tuple[int, int]:
@@ -32,6 +27,15 @@ class Stream(_native.Stream):
 
     def __repr__(self) -> str:
         return f"<gpuferry.Stream {self.handle:#x} on {self.device}>"
+
+
+def level_of(priority: Priority) -> int | None:
+    """None for the device's highest."""
+    if not isinstance(priority, str):
+        return whole_number("priority", priority, -1000, 1000)
+    if priority not in _LEVELS:
+        raise ArgumentError(f'priority is {priority!r}; use "high", "normal", "low" or a level')
+    return _LEVELS[priority]
 
 
 def device_of(stream: Any) -> Device | None:

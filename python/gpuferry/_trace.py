@@ -6,7 +6,7 @@ import os
 from types import TracebackType
 from typing import Any, Self
 
-from gpuferry import _native
+from gpuferry import _completions, _native
 from gpuferry._device import Device
 from gpuferry._errors import ArgumentError, ForkError, whole_number
 
@@ -125,6 +125,7 @@ class Trace:
         with contextlib.suppress(ForkError):
             try:
                 if not isinstance(error, KeyboardInterrupt):
+                    _completions.wait_for_jobs(self._device)
                     self._state.synchronize()
             finally:
                 self._state = self._state.snapshot()

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use gpuferry::DeviceBuffer;
+use gpuferry::{DeviceBuffer, RawArray};
 use numpy::PyArrayDescr;
 use pyo3::exceptions::{PyAttributeError, PyTypeError};
 use pyo3::prelude::*;
@@ -12,35 +12,33 @@ use pyo3::types::{PyDict, PyTuple};
 use crate::device::Device;
 use crate::dlpack;
 use crate::error::Result;
-use crate::pairing::Elements;
 use crate::process::Local;
-use crate::quarantine::Quarantine;
 
 /// An allocation that one array or several lie in. Its drop needs no interpreter.
 pub(crate) struct Storage {
-    pub(crate) buffer: Local<DeviceBuffer<u8>>,
+    memory: Local<(Arc<DeviceBuffer<u8>>, gpuferry::Device)>,
     address: usize,
-    /// Whether another library has been given an address in it.
+    /// Whether work on it may be pending on streams that we don't know.
     exported: AtomicBool,
-    quarantine: Arc<Quarantine>,
 }
 
 impl Storage {
-    pub(crate) fn new(device: &Device, buffer: DeviceBuffer<u8>) -> Arc<Self> {
-        Arc::new(Self {
-            address: buffer.device_ptr() as usize,
-            buffer: Local::new(buffer),
-            exported: AtomicBool::new(false),
-            quarantine: device.quarantine.clone(),
-        })
+    pub(crate) fn new(device: &gpuferry::Device, buffer: Arc<DeviceBuffer<u8>>) -> Arc<Self> {
+        let (address, memory) =
+            (buffer.device_ptr() as usize, Local::new((buffer, device.clone())));
+        Arc::new(Self { memory, address, exported: AtomicBool::new(false) })
+    }
+
+    pub(crate) fn buffer(&self) -> Result<&DeviceBuffer<u8>> {
+        Ok(&self.memory.get()?.0)
     }
 }
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        if let Some(buffer) = self.buffer.take().filter(|_| *self.exported.get_mut()) {
+        if let Some((buffer, device)) = self.memory.take().filter(|_| *self.exported.get_mut()) {
             let bytes = buffer.len();
-            self.quarantine.hold(buffer, bytes);
+            device.defer_drop(buffer, bytes);
         }
     }
 }
@@ -49,10 +47,11 @@ impl Drop for Storage {
 ///
 /// Other libraries share its memory through DLPack or `__cuda_array_interface__`, as in
 /// `torch.from_dlpack(array)` or `cupy.asarray(array)`. It has no arithmetic of its own.
+// The class is Rust's, so that thousands are made quickly. The package adds what needs `to_host`.
 #[pyclass(frozen, weakref, module = "gpuferry")]
 pub(crate) struct DeviceArray {
     pub(crate) storage: Arc<Storage>,
-    pub(crate) elements: Elements,
+    pub(crate) elements: RawArray,
     /// The NumPy type of its elements, in native byte order.
     #[pyo3(get)]
     pub(crate) dtype: Py<PyArrayDescr>,
@@ -67,19 +66,12 @@ impl DeviceArray {
         device: &Py<Device>,
         storage: Arc<Storage>,
         offset: usize,
-        like: &Elements,
+        like: &RawArray,
         dtype: Bound<'_, PyArrayDescr>,
     ) -> Self {
         let (elements, device) =
-            (like.packed_at(storage.address + offset), device.clone_ref(dtype.py()));
+            (like.packed_on_device(storage.address + offset), device.clone_ref(dtype.py()));
         Self { storage, elements, dtype: dtype.unbind(), device }
-    }
-
-    /// Its address, for another library.
-    pub(crate) fn export(&self) -> Result<usize> {
-        self.storage.buffer.get()?;
-        self.storage.exported.store(true, Ordering::Relaxed);
-        Ok(self.elements.address)
     }
 }
 
@@ -88,25 +80,32 @@ impl DeviceArray {
     /// The number of elements along each axis.
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, &self.elements.shape[..])
+        PyTuple::new(py, self.elements.shape())
     }
 
     /// The number of axes.
     #[getter]
     fn ndim(&self) -> usize {
-        self.elements.shape.len()
+        self.elements.shape().len()
     }
 
     /// The number of elements.
     #[getter]
     fn size(&self) -> usize {
-        self.elements.shape.iter().product()
+        self.elements.shape().iter().product()
     }
 
     /// The number of bytes.
     #[getter]
     fn nbytes(&self) -> usize {
         self.elements.bytes()
+    }
+
+    /// Its address, for another library.
+    fn _export(&self) -> Result<usize> {
+        self.storage.buffer()?;
+        self.storage.exported.store(true, Ordering::Relaxed);
+        Ok(self.elements.address())
     }
 
     #[getter]
@@ -118,17 +117,17 @@ impl DeviceArray {
     #[getter]
     fn _place<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         let start = self.storage.address;
-        (start, self.elements.address - start, self.shape(py)?, &self.dtype).into_pyobject(py)
+        (start, self.elements.address() - start, self.shape(py)?, &self.dtype).into_pyobject(py)
     }
 
     /// All bytes of its allocation.
     fn _allocation(&self, py: Python<'_>) -> Result<Self> {
-        let whole = Elements::packed(0, &[self.storage.buffer.get()?.len()], 1);
+        let whole = RawArray::on_device(0, &[self.storage.buffer()?.len()], 1);
         Ok(Self::new(&self.device, self.storage.clone(), 0, &whole, numpy::dtype::<u8>(py)))
     }
 
     fn __len__(&self) -> PyResult<usize> {
-        let rows = self.elements.shape.first().copied();
+        let rows = self.elements.shape().first().copied();
         rows.ok_or_else(|| PyTypeError::new_err("an array with no axes has no length"))
     }
 
@@ -153,32 +152,9 @@ impl DeviceArray {
         Ok(format!("DeviceArray(shape={shape}, dtype={dtype}, device={device})"))
     }
 
-    /// A copy on the host, so that `numpy.asarray` works as `to_host` does.
-    #[pyo3(signature = (dtype = None, copy = None))]
-    fn __array__<'py>(
-        this: &Bound<'py, Self>,
-        dtype: Option<Bound<'py, PyAny>>,
-        copy: Option<bool>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        protocols(this.py())?.call_method1("as_numpy", (this, dtype, copy))
-    }
-
     /// DLPack's type and number of its device.
     pub(crate) fn __dlpack_device__(&self) -> (i32, i32) {
         self.device.get().ordinal.map_or((dlpack::CPU, 0), |ordinal| (dlpack::CUDA, ordinal as i32))
-    }
-
-    /// A DLPack capsule, as the array API standard describes. The bytes are ready on every stream.
-    #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
-    fn __dlpack__<'py>(
-        this: &Bound<'py, Self>,
-        stream: Option<Bound<'py, PyAny>>,
-        max_version: Option<Bound<'py, PyAny>>,
-        dl_device: Option<Bound<'py, PyAny>>,
-        copy: Option<bool>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        protocols(this.py())?
-            .call_method1("as_capsule", (this, stream, max_version, dl_device, copy))
     }
 
     fn _capsule<'py>(
@@ -188,7 +164,7 @@ impl DeviceArray {
         versioned: bool,
         copied: bool,
     ) -> Result<Bound<'py, PyAny>> {
-        self.export()?;
+        self._export()?;
         let device = self.__dlpack_device__();
         dlpack::export(
             py,
@@ -213,12 +189,8 @@ impl DeviceArray {
         interface.set_item("shape", self.shape(py)?)?;
         interface.set_item("strides", py.None())?;
         interface.set_item("stream", py.None())?;
-        interface.set_item("data", (if self.nbytes() == 0 { 0 } else { self.export()? }, false))?;
+        interface
+            .set_item("data", (if self.nbytes() == 0 { 0 } else { self._export()? }, false))?;
         Ok(interface)
     }
-}
-
-/// The class is Rust's, so that a batch of thousands is made quickly. What needs `to_host` is Python's.
-fn protocols(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
-    py.import("gpuferry._export")
 }

@@ -1,66 +1,88 @@
-//! Copies between arrays that exist.
+//! Copies between arrays that exist. The package has checked that each destination may be written,
+//! and has put its owner's work before that of the stream.
 
-use gpuferry::{Destination, DeviceBuffer, Source};
+use gpuferry::Batch;
 use pyo3::prelude::*;
 
 use crate::error::{Result, bad_argument};
-use crate::pairing::{Pairing, Placed};
+use crate::job::{self, Job};
+use crate::operand::{Operand, buffers_of, elements_of};
 use crate::stream::Stream;
-use crate::view::{Memory, Side, host_bytes, host_bytes_mut};
+
+/// # Safety
+/// The arrays' memory stays valid until the batch has ended.
+unsafe fn batch_of<'a>(
+    stream: &'a Stream,
+    sources: &[Operand<'_>],
+    destinations: &[Operand<'_>],
+    are_fresh: bool,
+) -> Result<Batch<'a>> {
+    if sources.len() != destinations.len() {
+        return Err(bad_argument("each source needs one destination".into()));
+    }
+    let mut batch = stream.inner()?.batch();
+    for (source, destination) in sources.iter().zip(destinations) {
+        let (source, destination) = (elements_of(source)?, elements_of(destination)?);
+        // SAFETY: the caller's promise, and the package's checks.
+        unsafe { batch.copy(&source, &destination) }?;
+    }
+    Ok(if are_fresh { batch.into_fresh_pages() } else { batch })
+}
 
 /// Copies after the stream's earlier work, and returns True when the bytes have arrived. With
 /// `if_idle`, it returns False instead of waiting for a busy stream.
 #[pyfunction]
 #[pyo3(signature = (stream, source, destination, if_idle = false))]
 pub(crate) fn copy(
+    py: Python<'_>,
     stream: &Stream,
-    source: &Bound<'_, PyAny>,
-    destination: &Bound<'_, PyAny>,
+    source: Operand<'_>,
+    destination: Operand<'_>,
     if_idle: bool,
 ) -> Result<bool> {
     if !if_idle {
-        stream.catch_up(source.py())?;
+        stream.catch_up(py)?;
     } else if !stream.is_idle()? {
         return Ok(false);
     }
-    let sides = [&Side::of(source)?, &Side::of(destination)?];
-    // SAFETY: both arrays are referenced for the call, and the package checks that one may be written.
-    unsafe { copy_in_parts(source.py(), stream.inner()?, sides) }.map(|()| true)
+    let (sources, destinations) = ([source], [destination]);
+    // SAFETY: both arrays are referenced for the call.
+    let batch = unsafe { batch_of(stream, &sources, &destinations, false) }?;
+    py.detach(|| job::run(batch)).map(|()| true)
 }
 
-/// # Safety
-/// Both sides are valid during the call, and the second is writable.
-pub(crate) unsafe fn copy_in_parts(
+/// The same for many, as one job. `are_fresh` says that the destinations have just been allocated.
+#[pyfunction]
+#[pyo3(signature = (stream, sources, destinations, are_fresh = false))]
+pub(crate) fn copy_all(
     py: Python<'_>,
-    stream: &gpuferry::Stream,
-    [source, destination]: [&Side; 2],
+    stream: &Stream,
+    sources: Vec<Operand<'_>>,
+    destinations: Vec<Operand<'_>>,
+    are_fresh: bool,
 ) -> Result<()> {
-    let device = stream.device();
-    Pairing::new(&source.elements, &destination.elements)?.for_each_part(&mut |from, to| {
-        // SAFETY: the caller's promise, and each copy has ended when it returns.
-        unsafe {
-            let host = || from.1.over(host_bytes(from.0, from.1.required_bytes()));
-            let host_mut = || to.1.over(host_bytes_mut(to.0, to.1.required_bytes()));
-            match (&source.memory, &destination.memory) {
-                (Memory::Host, _) => run(py, stream, host(), to.1.over(&mut wrap(device, to)?)),
-                (_, Memory::Host) => run(py, stream, from.1.over(&wrap(device, from)?), host_mut()),
-                _ => {
-                    let (read, mut written) = (wrap(device, from)?, wrap(device, to)?);
-                    run(py, stream, from.1.over(&read), to.1.over(&mut written))
-                }
-            }
-        }
-    })
+    stream.catch_up(py)?;
+    // SAFETY: the arrays are referenced for the call.
+    let batch = unsafe { batch_of(stream, &sources, &destinations, are_fresh) }?;
+    py.detach(|| job::run(batch))
 }
 
-fn run<'a>(
-    py: Python<'_>,
-    stream: &gpuferry::Stream,
-    source: impl Source<'a, u8> + Send,
-    destination: impl Destination<'a, u8> + Send,
-) -> Result<()> {
-    py.detach(|| stream.copy(source, destination))?;
-    Ok(py.check_signals()?)
+/// Like `copy_all`, but it returns at once. The job references `keep` too.
+#[pyfunction]
+#[pyo3(signature = (stream, sources, destinations, are_fresh = false, keep = None))]
+pub(crate) fn start_copies<'py>(
+    py: Python<'py>,
+    stream: &Stream,
+    sources: Vec<Operand<'py>>,
+    destinations: Vec<Operand<'py>>,
+    are_fresh: bool,
+    keep: Option<Operand<'py>>,
+) -> Result<Job> {
+    // SAFETY: the job references the arrays. A view without an owner is the package's to keep valid.
+    let batch = unsafe { batch_of(stream, &sources, &destinations, are_fresh) }?;
+    let operands = (sources, destinations, keep).into_pyobject(py)?.into_any().unbind();
+    let device = stream.device.clone_ref(py);
+    py.detach(|| Job::start(batch, device, operands))
 }
 
 /// Queues a copy within the device. A `DeviceArray` outlasts it as a source. The caller sees to it
@@ -69,33 +91,12 @@ fn run<'a>(
 pub(crate) fn queue_copy(
     py: Python<'_>,
     stream: &Stream,
-    source: &Bound<'_, PyAny>,
-    destination: &Bound<'_, PyAny>,
+    source: Operand<'_>,
+    destination: Operand<'_>,
 ) -> Result<()> {
-    let (stream, source, destination) =
-        (stream.inner()?, Side::of(source)?, Side::of(destination)?);
-    let (Memory::Device(ours), Memory::Device(_)) = (&source.memory, &destination.memory) else {
-        return Err(bad_argument("queue_copy takes device memory only".into()));
-    };
-    let device = stream.device();
-    Pairing::new(&source.elements, &destination.elements)?.for_each_part(&mut |from, to| {
-        // SAFETY: the caller's promise.
-        let wrapped = |part| unsafe { wrap(device, part) };
-        let whole = match ours {
-            Some(storage) => storage.buffer.get()?,
-            None => &wrapped(from)?,
-        };
-        let (read, mut written) =
-            (whole.slice(from.0 - whole.device_ptr() as usize..)?, wrapped(to)?);
-        py.detach(|| stream.queue_copy(from.1.over(read), to.1.over(&mut written)))?;
-        Ok(())
-    })
-}
-
-/// # Safety
-/// As for [`gpuferry::Device::foreign_buffer`], with no owner.
-unsafe fn wrap(device: &gpuferry::Device, (start, layout): Placed) -> Result<DeviceBuffer<u8>> {
+    let (sources, destinations) = ([source], [destination]);
     // SAFETY: the caller's promise.
-    let wrapped = unsafe { device.foreign_buffer(start as u64, layout.required_bytes(), ()) };
-    Ok(wrapped.map_err(gpuferry::Error::from)?)
+    let batch = unsafe { batch_of(stream, &sources, &destinations, false) }?;
+    let read = buffers_of(&sources)?;
+    Ok(py.detach(|| batch.queue(&read))?)
 }

@@ -1,21 +1,17 @@
 //! An open device.
 
-use std::sync::Arc;
-
 use gpuferry::{DeviceSelector, Error};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyString};
 
 use crate::error::Result;
+use crate::event::{Event, wait_for};
 use crate::process::Local;
-use crate::quarantine::Quarantine;
-use crate::stream::{Event, wait_for};
 
 /// The base of `gpuferry.Device`.
 #[pyclass(frozen, subclass, module = "gpuferry._native")]
 pub(crate) struct Device {
     inner: Local<gpuferry::Device>,
-    pub(crate) quarantine: Arc<Quarantine>,
     /// The GPU's number, or None for the CPU device.
     #[pyo3(get)]
     pub(crate) ordinal: Option<usize>,
@@ -49,22 +45,19 @@ impl Device {
         let selector = ordinal.map_or(DeviceSelector::Cpu, DeviceSelector::Cuda);
         let device = py.detach(|| builder.open(selector))?;
         let name = device.info().name.clone();
-        Ok(Self { inner: Local::new(device), quarantine: Arc::default(), ordinal, name })
+        Ok(Self { inner: Local::new(device), ordinal, name })
     }
 
-    /// Releases the memory that other libraries are known to have let go, and returns whether
-    /// enough of the rest is waiting for a mark.
-    fn _release(&self) -> Result<bool> {
-        self.inner()?;
-        self.quarantine.release(usize::MAX);
-        Ok(self.quarantine.wants_mark())
+    /// Releases the memory that is known to be unused, and returns whether enough of the rest is
+    /// waiting for an event.
+    fn _release_deferred(&self) -> Result<bool> {
+        Ok(self.inner()?.release_deferred())
     }
 
-    /// Marks the rest, and waits until less than `most_bytes` are held.
-    fn _mark(&self, py: Python<'_>, most_bytes: usize) -> Result<()> {
+    /// Records that event, and waits until at most `most_bytes` are held.
+    fn _record_deferred(&self, py: Python<'_>, most_bytes: usize) -> Result<()> {
         let device = self.inner()?;
-        py.detach(|| self.quarantine.mark(device))?;
-        while let Some(oldest) = self.quarantine.release(most_bytes) {
+        while let Some(oldest) = py.detach(|| device.record_deferred(most_bytes))? {
             wait_for(py, &oldest)?;
         }
         Ok(())

@@ -4,12 +4,12 @@
 use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
 
+use gpuferry::RawArray;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use crate::error::Result;
-use crate::error::exceptions::ExportError;
-use crate::pairing::Elements;
+use crate::error::{Failure, Result};
+use crate::package::package;
 use crate::view::View;
 
 pub(crate) const CPU: i32 = 1;
@@ -83,20 +83,20 @@ struct Export<M> {
 /// A capsule that keeps `owner` until any thread deletes it. `copied` is `None` for the legacy kind.
 pub(crate) fn export<'py>(
     py: Python<'py>,
-    elements: &Elements,
+    elements: &RawArray,
     (code, bits): (u8, u8),
     device: (i32, i32),
     owner: impl Send + 'static,
     copied: Option<bool>,
 ) -> Result<Bound<'py, PyAny>> {
-    let Elements { address, shape, strides, item_bytes, .. } = elements;
-    let strides = strides.iter().map(|&stride| stride as i64 / *item_bytes as i64);
+    let (shape, element_bytes) = (elements.shape(), elements.element_bytes() as i64);
+    let strides = elements.byte_strides().iter().map(|&stride| stride as i64 / element_bytes);
     let numbers: Vec<_> = shape.iter().map(|&extent| extent as i64).chain(strides).collect();
     let tensor = Tensor {
         data: std::ptr::with_exposed_provenance_mut(if elements.bytes() == 0 {
             0
         } else {
-            *address
+            elements.address()
         }),
         device: device.into(),
         ndim: shape.len() as i32,
@@ -189,7 +189,7 @@ impl Drop for Imported {
 /// Takes over a capsule of device memory.
 #[pyfunction]
 pub(crate) fn import_dlpack(capsule: &Bound<'_, PyAny>) -> Result<View> {
-    let refuse = |problem: String| Err(ExportError::new_err(problem).into());
+    let refuse = |problem: String| Err(Failure::Named("ExportError", problem));
     // SAFETY: by the protocol, a capsule of each name holds that struct, which `owner` keeps. Only a
     // version that we know is read any further.
     let (owner, tensor, flags) = unsafe {
@@ -214,7 +214,7 @@ pub(crate) fn import_dlpack(capsule: &Bound<'_, PyAny>) -> Result<View> {
         (0..tensor.ndim as isize).map(move |axis| unsafe { numbers.offset(axis).read() })
     };
     let (py, element) = (capsule.py(), (tensor.code, tensor.bits, tensor.lanes));
-    let dtype = py.import("gpuferry._dtypes")?.call_method1("from_dlpack", element)?;
+    let dtype = package(py)?.dlpack_dtype.bind(py).call1(element)?;
     let in_bytes = |stride: i64| stride.saturating_mul(i64::from(tensor.bits / 8)) as isize;
     let strides =
         (!tensor.strides.is_null()).then(|| per_axis(tensor.strides).map(in_bytes).collect());

@@ -4,34 +4,32 @@ use gpuferry::Error;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 
-pub(crate) mod exceptions {
-    use pyo3::import_exception;
-
-    import_exception!(gpuferry._errors, ArgumentError);
-    import_exception!(gpuferry._errors, DeviceError);
-    import_exception!(gpuferry._errors, DeviceLostError);
-    import_exception!(gpuferry._errors, ExportError);
-    import_exception!(gpuferry._errors, ForkError);
-    import_exception!(gpuferry._errors, NoDeviceError);
-    import_exception!(gpuferry._errors, OutOfMemoryError);
-    import_exception!(gpuferry._errors, StreamCapturedError);
-}
-use exceptions::*;
+use crate::package::package;
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
 /// Lets `?` take both kinds of error.
-pub(crate) struct Failure(PyErr);
+pub(crate) enum Failure {
+    Raised(PyErr),
+    /// The name of one of the package's exceptions, and its message.
+    Named(&'static str, String),
+}
 
 impl From<PyErr> for Failure {
     fn from(error: PyErr) -> Self {
-        Self(error)
+        Self::Raised(error)
     }
 }
 
 impl From<Failure> for PyErr {
     fn from(failure: Failure) -> Self {
-        failure.0
+        match failure {
+            Failure::Raised(error) => error,
+            Failure::Named(class, message) => Python::attach(|py| {
+                let make = || package(py)?.errors.bind(py).call_method1(class, (message,));
+                make().map_or_else(|error| error, Self::from_value)
+            }),
+        }
     }
 }
 
@@ -39,34 +37,55 @@ impl From<Failure> for PyErr {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let message = error.to_string();
-        Self(match error {
-            Error::NoGpu { .. } | Error::NoSuchDevice { .. } => NoDeviceError::new_err(message),
+        match error {
+            Error::NoGpu { .. } | Error::NoSuchDevice { .. } => {
+                Self::Named("NoDeviceError", message)
+            }
             Error::InvalidArgument { .. }
             | Error::InvalidLayout { .. }
+            | Error::ShapeMismatch { .. }
             | Error::ChunkTooLarge { .. }
-            | Error::WrongDevice { .. } => ArgumentError::new_err(message),
-            Error::OutOfDeviceMemory { requested, free, .. } => OutOfMemoryError::new_err(format!(
-                "the device can't allocate {requested} bytes, with {free} free; delete other arrays, empty other libraries' caches, or work in parts with map_chunks"
-            )),
+            | Error::WrongDevice { .. } => bad_argument(message),
+            Error::OutOfDeviceMemory { requested, free, .. } => Self::Named(
+                "OutOfMemoryError",
+                format!(
+                    "the device can't allocate {requested} bytes, with {free} free; delete other arrays, empty other libraries' caches, or work in parts with map_chunks"
+                ),
+            ),
             Error::OutOfHostMemory { .. }
             | Error::PinnedBudgetExceeded { .. }
-            | Error::PinningRefused { .. } => OutOfMemoryError::new_err(message),
-            Error::StreamCaptured { .. } => StreamCapturedError::new_err(
-                "a graph capture involves this stream; make the call before or after the capture",
+            | Error::PinningRefused { .. } => Self::Named("OutOfMemoryError", message),
+            Error::StreamCaptured { .. } => Self::Named(
+                "StreamCapturedError",
+                "a graph capture involves this stream; make the call before or after the capture"
+                    .into(),
             ),
-            Error::Io { error, .. } => PyOSError::new_err((error.raw_os_error(), message)),
-            Error::Forked { .. } => return forked(),
-            Error::DeviceLost { .. } | Error::Race(_) => DeviceLostError::new_err(message),
-            _ => DeviceError::new_err(message),
-        })
+            Error::Io { error, .. } => PyOSError::new_err((error.raw_os_error(), message)).into(),
+            Error::Forked { .. } => forked(),
+            Error::DeviceLost { .. } | Error::Race(_) => Self::Named("DeviceLostError", message),
+            _ => Self::Named("DeviceError", message),
+        }
     }
 }
 
 pub(crate) fn bad_argument(message: String) -> Failure {
-    ArgumentError::new_err(message).into()
+    Failure::Named("ArgumentError", message)
 }
 
 pub(crate) fn forked() -> Failure {
     let message = "the device was opened before this process was forked; start processes with the `spawn` method, or move the data in the parent";
-    ForkError::new_err(message).into()
+    Failure::Named("ForkError", message.into())
+}
+
+/// Runs a library call whose closure calls Python. An exception there ends it, and is what it gives.
+pub(crate) fn carrying_exceptions<R>(
+    call: impl FnOnce(&mut dyn FnMut(PyErr) -> Error) -> gpuferry::Result<R>,
+) -> Result<R> {
+    let mut raised = None;
+    let ended = call(&mut |error| {
+        raised = Some(error);
+        Error::user("an exception")
+    });
+    raised.map_or(Ok(()), Err)?;
+    Ok(ended?)
 }

@@ -6,11 +6,13 @@ mod copy;
 mod device;
 mod dlpack;
 mod error;
-mod pairing;
+mod event;
+mod job;
+mod operand;
+mod package;
 mod pinned;
 mod pipeline;
 mod process;
-mod quarantine;
 mod stream;
 mod trace;
 mod upload;
@@ -23,14 +25,18 @@ mod _native {
     #[pymodule_export]
     use crate::{
         array::DeviceArray,
-        copy::{copy, queue_copy},
+        copy::{copy, copy_all, queue_copy, start_copies},
         device::{Device, device_from_environment, gpu_count, parse_device},
         dlpack::import_dlpack,
+        event::Event,
+        job::{CompletionQueue, Job},
+        operand::rows_of,
+        package::configure,
         pinned::PinnedMemory,
         pipeline::{fits_pipeline, run_pipeline},
-        stream::{Event, Stream},
+        stream::Stream,
         trace::{Recording, Trace},
-        upload::{duplicate, upload},
+        upload::{duplicate, queue_duplicates, start_upload, upload},
         view::View,
     };
 

@@ -1,7 +1,5 @@
 //! Pinned memory for NumPy arrays.
 
-use std::sync::Arc;
-
 use gpuferry::PinnedBuffer;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -9,31 +7,51 @@ use pyo3::types::PyDict;
 use crate::device::Device;
 use crate::error::Result;
 use crate::process::Local;
-use crate::quarantine::Quarantine;
 
-/// The bytes behind an array. Other libraries copy pinned memory asynchronously, and may still be
-/// doing so when the array is dropped.
+/// The bytes behind an array.
 #[pyclass(frozen, module = "gpuferry._native")]
 pub(crate) struct PinnedMemory {
-    buffer: Local<PinnedBuffer<u8>>,
+    /// With its device, if other libraries may see it. They copy pinned memory asynchronously, and may
+    /// still be doing so when the array is dropped.
+    buffer: Local<(PinnedBuffer<u8>, Option<gpuferry::Device>)>,
     address: usize,
     bytes: usize,
-    quarantine: Arc<Quarantine>,
+}
+
+impl PinnedMemory {
+    fn of(mut buffer: PinnedBuffer<u8>, shared_on: Option<&gpuferry::Device>) -> Self {
+        let (address, bytes) = (buffer.as_mut_ptr().expose_provenance(), buffer.len());
+        Self { buffer: Local::new((buffer, shared_on.cloned())), address, bytes }
+    }
 }
 
 #[pymethods]
 impl PinnedMemory {
+    /// Unless it is `shared`, only gpuferry's copies may use it, and it is reused at once.
     #[new]
-    fn new(py: Python<'_>, device: &Device, bytes: usize, zeroed: bool) -> Result<Self> {
-        let inner = device.inner()?;
-        let mut buffer: PinnedBuffer<u8> = py.detach(|| match zeroed {
-            true => inner.pinned_zeros(bytes),
+    #[pyo3(signature = (device, bytes, zeroed, shared = true))]
+    fn new(
+        py: Python<'_>,
+        device: &Device,
+        bytes: usize,
+        zeroed: bool,
+        shared: bool,
+    ) -> Result<Self> {
+        let device = device.inner()?;
+        let buffer = py.detach(|| match zeroed {
+            true => device.pinned_zeros(bytes),
             // SAFETY: the package hands such an array out only once it has filled it.
-            false => unsafe { inner.pinned_unwritten(bytes) },
+            false => unsafe { device.pinned_unwritten(bytes) },
         })?;
-        let (address, quarantine) =
-            (buffer.as_mut_ptr().expose_provenance(), device.quarantine.clone());
-        Ok(Self { buffer: Local::new(buffer), address, bytes, quarantine })
+        Ok(Self::of(buffer, shared.then_some(device)))
+    }
+
+    /// Memory that is not zeroed, if some is pinned already and idle.
+    #[staticmethod]
+    fn reused(device: &Device, bytes: usize) -> Result<Option<Self>> {
+        let device = device.inner()?;
+        // SAFETY: as in `new`.
+        Ok(unsafe { device.pinned_reused(bytes) }.map(|buffer| Self::of(buffer, Some(device))))
     }
 
     #[getter]
@@ -49,8 +67,8 @@ impl PinnedMemory {
 
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
-        if let Some(buffer) = self.buffer.take() {
-            self.quarantine.hold(buffer, self.bytes);
+        if let Some((buffer, Some(device))) = self.buffer.take() {
+            device.defer_drop(buffer, self.bytes);
         }
     }
 }

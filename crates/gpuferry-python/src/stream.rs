@@ -1,15 +1,12 @@
-//! Streams and events, whose waits Ctrl-C can end.
-
-use std::time::Duration;
+//! Streams.
 
 use gpuferry::{Priority, StreamBuilder};
 use pyo3::prelude::*;
 
 use crate::device::Device;
 use crate::error::Result;
+use crate::event::Event;
 use crate::process::Local;
-
-const BETWEEN_SIGNAL_CHECKS: Duration = Duration::from_millis(50);
 
 /// The base of `gpuferry.Stream`, and by itself another library's stream.
 #[pyclass(frozen, subclass, module = "gpuferry._native")]
@@ -60,6 +57,11 @@ impl Stream {
         Ok(self.inner()?.priority())
     }
 
+    #[getter]
+    fn _is_urgent(&self) -> Result<bool> {
+        Ok(self.inner()?.is_urgent())
+    }
+
     /// Whether all its work has ended. It doesn't wait.
     pub(crate) fn is_idle(&self) -> Result<bool> {
         Ok(self.inner()?.is_idle()?)
@@ -90,56 +92,4 @@ impl Stream {
     fn wait_event(&self, event: &Event) -> Result<()> {
         Ok(self.inner()?.wait_event(event.0.get()?)?)
     }
-}
-
-/// A point in a stream's work, from `Stream.record`.
-#[pyclass(frozen, module = "gpuferry")]
-pub(crate) struct Event(Local<gpuferry::Event>);
-
-impl From<gpuferry::Event> for Event {
-    fn from(event: gpuferry::Event) -> Self {
-        Self(Local::new(event))
-    }
-}
-
-#[pymethods]
-impl Event {
-    /// The `cudaEvent_t`, as an integer. It is valid while this object lives.
-    #[getter]
-    fn handle(&self) -> Result<usize> {
-        Ok(self.0.get()?.as_raw().expose_provenance())
-    }
-
-    /// Whether the work before it has ended. It doesn't wait.
-    fn is_complete(&self) -> Result<bool> {
-        Ok(self.0.get()?.is_complete()?)
-    }
-
-    /// Waits for the work before it.
-    fn synchronize(&self, py: Python<'_>) -> Result<()> {
-        wait_for(py, self.0.get()?)
-    }
-
-    /// Waits for both events, and returns the device's time from `earlier` to this one in seconds.
-    /// It is 0 if this one came first.
-    fn elapsed_since(&self, py: Python<'_>, earlier: &Self) -> Result<f64> {
-        earlier.synchronize(py)?;
-        self.synchronize(py)?;
-        Ok(self.0.get()?.elapsed_since(earlier.0.get()?)?.as_secs_f64())
-    }
-}
-
-pub(crate) fn wait_for(py: Python<'_>, event: &gpuferry::Event) -> Result<()> {
-    wait_in_steps(py, |step| event.synchronize_timeout(step))
-}
-
-/// Repeats a wait with a timeout until it says yes, and looks for signals in between.
-pub(crate) fn wait_in_steps(
-    py: Python<'_>,
-    wait: impl Fn(Duration) -> gpuferry::Result<bool> + Sync,
-) -> Result<()> {
-    while !py.detach(|| wait(BETWEEN_SIGNAL_CHECKS))? {
-        py.check_signals()?;
-    }
-    Ok(())
 }

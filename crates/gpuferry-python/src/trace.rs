@@ -1,14 +1,15 @@
 //! Recordings and their traces.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use gpuferry::trace;
 use pyo3::prelude::*;
 
 use crate::device::Device;
 use crate::error::Result;
+use crate::event::wait_in_steps;
 use crate::process::Local;
-use crate::stream::wait_in_steps;
 
 #[pyclass(frozen, module = "gpuferry._native")]
 pub(crate) struct Recording(Local<trace::Recording>);
@@ -37,7 +38,7 @@ impl Recording {
 
     fn synchronize(&self, py: Python<'_>) -> Result<()> {
         let recording = self.0.get()?;
-        wait_in_steps(py, |step| recording.synchronize_timeout(step))
+        wait_in_steps(py, Duration::MAX, |step| recording.synchronize_timeout(step)).map(drop)
     }
 }
 

@@ -14,10 +14,11 @@
 //! |---|---|
 //! | Open a GPU, or the CPU device | [`Device`] |
 //! | Copy and wait | [`Stream::upload`], [`Stream::download`], [`Stream::copy`] |
-//! | Copy without waiting | [`Stream::scope`] or [`Stream::start_upload`], with a [`PinnedBuffer`] or [`Device::register`] |
+//! | Copy any memory without waiting, and await it | [`Stream::copy_async`], [`Stream::upload_async`], [`Stream::download_async`] |
+//! | Copy in stream order without waiting | [`Stream::scope`] or [`Stream::start_upload`], with a [`PinnedBuffer`] or [`Device::register`] |
 //! | Copy a crop, a channel, a transpose or many pieces | [`Layout`], [`PitchedBuffer`], [`Gather`], [`Scatter`] |
 //! | Order streams, or put one first | [`Stream::record`], [`Stream::wait_event`], [`Priority`] |
-//! | Work with another CUDA library | [`Device::foreign_stream`], [`Device::foreign_buffer`], [`Stream::with_raw`] |
+//! | Work with another CUDA library | [`Device::foreign_stream`], [`Device::foreign_buffer`], [`Stream::with_raw`], [`Batch`] |
 //! | Find races in `unsafe` code | [`DeviceBuilder::check_races`] |
 //! | Run a kernel | [`Device::compile`], [`Device::load_ptx`], [`Kernel::from_fn`], [`Stream::launch`] |
 //! | Overlap upload, kernel and download | [`Pipeline`], or [`FramePipeline`] for an iterator |
@@ -55,7 +56,7 @@ pub use crate::info::{DeviceInfo, DeviceKind, Version};
 pub use crate::kernel::{
     AddKernel, Addable, CopyKernel, CudaSource, Dimensions, Kernel, KernelCall, Launch, Module,
 };
-pub use crate::layout::Layout;
+pub use crate::layout::{Layout, RawArray};
 pub use crate::memory::{
     DeviceBuffer, DeviceView, DeviceViewMut, PinnedBuffer, PitchedBuffer, Registered,
 };
@@ -63,9 +64,13 @@ pub use crate::pipeline::{Chunk, FramePipeline, Pipeline, PipelineSummary};
 pub use crate::race::{CallSite, Race, RaceAccess};
 pub use crate::route::{CopyReport, Route, RouteChoice};
 pub use crate::stream::{
-    Event, PendingCopy, PerThreadStream, Priority, RawAccess, Scope, Stream, StreamBuilder,
+    Batch, CopyFuture, Event, EventFuture, PendingCopy, PerThreadStream, Priority, RawAccess,
+    Scope, Stream, StreamBuilder,
 };
-pub use crate::transfer::{Destination, Gather, Lent, Scatter, Source, Strided};
+pub use crate::transfer::{
+    Destination, Gather, HostMemory, HostSlices, Lent, OwnedDestination, OwnedSource, Scatter,
+    Source, Strided,
+};
 
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]

@@ -68,13 +68,6 @@ pub(crate) struct Refusals {
     pub(crate) threads: bool,
 }
 
-impl Refusals {
-    pub(crate) fn add(&mut self, other: Self) {
-        self.pinning |= other.pinning;
-        self.threads |= other.threads;
-    }
-}
-
 impl CopyReport {
     pub(crate) fn new(route: Route, bytes: usize, refused: Refusals) -> Self {
         Self { route, bytes, pinning_refused: refused.pinning, threads_refused: refused.threads }

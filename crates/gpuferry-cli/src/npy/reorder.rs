@@ -2,6 +2,7 @@
 //! in both orders, so reads and writes come in runs and the time grows with the size alone.
 
 use anyhow::Result;
+use gpuferry::RawArray;
 
 /// The elements in a run. It is no power of two, whose strides would collide in the cache.
 const RUN: usize = 2000;
@@ -78,27 +79,10 @@ fn for_each_run(
 
 /// Reverses the order of a tile's axes.
 fn transpose(source: &[u8], destination: &mut [u8], extents: &[usize], size: usize) -> Result<()> {
-    #[inline(always)]
-    fn gather(source: &[u8], row: &mut [u8], stride: usize, size: usize) {
-        for (element, source) in row.chunks_exact_mut(size).zip(source.chunks(stride * size)) {
-            element.copy_from_slice(&source[..size]);
-        }
-    }
-    let (strides, extents) = (reversed(&strides(extents)), reversed(extents));
-    let mut rows = destination.chunks_exact_mut(extents[0] * size);
-    for_each_index(&extents[1..], |index| {
-        let (source, row) =
-            (&source[dot(index, &strides[1..]) * size..], rows.next().unwrap_or_default());
-        // A constant size turns each copy into one move.
-        match size {
-            1 => gather(source, row, strides[0], 1),
-            2 => gather(source, row, strides[0], 2),
-            4 => gather(source, row, strides[0], 4),
-            8 => gather(source, row, strides[0], 8),
-            _ => gather(source, row, strides[0], size),
-        }
-        Ok(())
-    })
+    let strides: Vec<_> = strides(extents).iter().map(|stride| (stride * size) as isize).collect();
+    let tile =
+        RawArray::on_host(source.as_ptr().addr(), extents, size).with_byte_strides(&strides)?;
+    Ok(tile.pack(source, destination)?)
 }
 
 /// Visits every index below `extents`, none of which is zero, axis 0 fastest.

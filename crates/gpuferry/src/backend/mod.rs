@@ -73,6 +73,15 @@ impl Direction {
     }
 }
 
+/// A copy of contiguous bytes, as the kernel for `copy_runs` takes it.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Run {
+    /// By [`Side`].
+    pub(crate) addresses: [usize; 2],
+    pub(crate) bytes: usize,
+}
+
 /// The unit that a fill repeats.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Pattern {
@@ -215,7 +224,7 @@ pub(crate) trait Backend: Send + Sync {
     /// Both sides are valid, no byte of the destination is in the block twice, and nothing conflicts
     /// with the copy until it has ended. That holds for pageable memory too.
     unsafe fn copy(&self, direction: Direction, block: &Block, stream: StreamHandle) -> Result<()>;
-    /// Whether it has the kernel for `repack`.
+    /// Whether it has the kernels for `repack` and `copy_runs`.
     fn can_repack(&self) -> bool;
     /// Copies any block that is not empty with a kernel, whose threads follow the block's order.
     /// Returns false, with nothing queued, if it can't reach a side in host memory.
@@ -228,6 +237,11 @@ pub(crate) trait Backend: Send + Sync {
         block: &Block,
         stream: StreamHandle,
     ) -> Result<bool>;
+    /// Copies many runs within the device with a kernel, in far fewer calls than there are runs.
+    ///
+    /// # Safety
+    /// As for `copy`, of all runs together.
+    unsafe fn copy_runs(&self, runs: &[Run], stream: StreamHandle) -> Result<()>;
     /// # Safety
     /// As for `copy`.
     unsafe fn fill(

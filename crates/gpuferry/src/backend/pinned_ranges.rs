@@ -1,4 +1,4 @@
-//! The host ranges that were pinned through a backend.
+//! The host ranges that were pinned through gpuferry.
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -8,10 +8,13 @@ use parking_lot::RwLock;
 use super::HostKind;
 
 /// The length of each range, by its start.
-#[derive(Default)]
 pub(super) struct PinnedRanges(RwLock<BTreeMap<usize, usize>>);
 
 impl PinnedRanges {
+    pub(super) const fn new() -> Self {
+        Self(RwLock::new(BTreeMap::new()))
+    }
+
     pub(super) fn insert(&self, address: usize, bytes: usize) {
         self.0.write().insert(address, bytes);
     }

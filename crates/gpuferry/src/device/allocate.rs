@@ -12,15 +12,15 @@ use crate::transfer;
 impl Device {
     /// Makes an attempt to pin, and another once the buffers of abandoned copies have come free.
     fn pin<R>(&self, mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
-        self.shared.memory.tidy_fully();
+        self.shared.memory.release_user_buffers();
         let _pinning = self.shared.recorder.time_thread(SpanKind::Pinning, "pinned memory");
         let pinned = match attempt() {
             Err(Error::PinnedBudgetExceeded { .. }) => {
-                self.shared.memory.release_guests().and_then(|()| attempt())
+                self.flush_user_buffers().and_then(|()| attempt())
             }
             other => other,
         };
-        self.shared.memory.outbox.empty();
+        self.shared.memory.release_user_buffers();
         pinned
     }
 
@@ -67,6 +67,15 @@ impl Device {
         self.pin(|| PinnedBuffer::new(&self.shared.pinned, len, Recycled::AsItIs))
     }
 
+    /// Like [`pinned_unwritten`](Self::pinned_unwritten), but only from memory that is pinned already
+    /// and idle, so it never waits.
+    ///
+    /// # Safety
+    /// As for [`unwritten`](Self::unwritten).
+    pub unsafe fn pinned_reused<T: Pod>(&self, len: usize) -> Option<PinnedBuffer<T>> {
+        PinnedBuffer::reused(&self.shared.pinned, len)
+    }
+
     /// Copies a slice into new pinned host memory.
     pub fn pinned_from<T: Pod>(&self, values: &[T]) -> Result<PinnedBuffer<T>> {
         let mut buffer = self.pinned_zeros(values.len())?;
@@ -93,7 +102,7 @@ impl Device {
         buffer: B,
     ) -> Result<Registered<T, B>, HandoverError<B>> {
         let (Shared { pinned, memory, .. }, buffer) = (&*self.shared, StableBox::new(buffer));
-        self.pin(|| Registered::new(pinned, &memory.outbox, &buffer))
+        self.pin(|| Registered::new(pinned, &memory.releases, &buffer))
             .map_err(|error| HandoverError { error, buffer: Some(buffer.take()) })
     }
 }

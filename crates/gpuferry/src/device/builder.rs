@@ -8,14 +8,14 @@ use crate::backend::{SharedBackend, StreamTraits, callback, cpu, cuda};
 use crate::error::{Error, Result};
 use crate::host::limits;
 use crate::memory::{DevicePool, PinnedPool};
-use crate::order::{Queue, SpareQueues, Urgency};
+use crate::order::{Queue, SpareQueues, Timeline, Urgency};
 use crate::trace::record::Recorder;
-use crate::transfer::staging::Stager;
+use crate::transfer::engine::{self, Engine, Runtime};
 
 /// Enough to fill a PCIe 5.0 link with the slowest server cores.
 const MOST_WORKERS: usize = 14;
 
-/// Opens a [`Device`] with pools and workers of its own.
+/// Opens a [`Device`] with pools of its own.
 ///
 /// Buffers and kernels work with every `Device` of the same GPU.
 #[derive(Clone, Debug, Default)]
@@ -36,8 +36,9 @@ impl DeviceBuilder {
         self
     }
 
-    /// Limits pinned memory to `bytes`; by default, a quarter of the RAM that the process may use.
-    /// Up to half of it, and at most 128 MiB, is set aside for staging.
+    /// Gives the device a budget of its own, of `bytes` of pinned memory. By default all devices share
+    /// one of a quarter of the RAM that the process may use. Up to half of a budget, and at most
+    /// 128 MiB, is set aside for staging.
     pub fn pinned_budget(mut self, bytes: usize) -> Self {
         self.pinned_budget = Some(bytes);
         self
@@ -98,22 +99,22 @@ impl DeviceBuilder {
 
     pub(crate) fn assemble(&self, backend: SharedBackend) -> Result<Device> {
         let workers = worker_count(limits::cores(), self.workers);
-        let pinned_budget = self.pinned_budget.unwrap_or_else(|| limits::memory() / 4);
-        let stager = Stager::new(&backend, workers, pinned_budget)?;
+        let budget = self
+            .pinned_budget
+            .map_or_else(|| Runtime::current().pinned_budget.clone(), engine::pinned_budget);
         let priority = backend.info().priority_range.as_ref().map_or(0, |range| *range.start());
         let ahead_of_kernels = StreamTraits { blocking: false, priority };
+        let high_priority =
+            Arc::new(Queue::new(&backend, "high priority", ahead_of_kernels, Urgency::Bulk)?);
         let shared = Shared {
-            pinned: Arc::new(PinnedPool::new(
-                backend.clone(),
-                pinned_budget - stager.reserved_bytes(),
-                workers,
-            )),
-            pinned_budget,
+            engine: Engine::new(&backend, workers, budget.clone(), high_priority.clone())?,
+            pinned: Arc::new(PinnedPool::new(backend.clone(), budget, workers)),
             callback_panics: Arc::default(),
-            stager,
+            deferred: Default::default(),
+            timeline: Timeline::new(backend.clone()),
             spare_queues: SpareQueues::new(backend.clone()),
             memory: DevicePool::new(backend.clone()),
-            high_priority: Queue::new(&backend, "high_priority", ahead_of_kernels, Urgency::Bulk)?,
+            high_priority,
             recorder: Recorder::new(backend.clone()),
             trace_file_entry: Default::default(),
             backend,

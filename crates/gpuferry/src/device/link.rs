@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::Device;
 use crate::backend::cpu;
 use crate::error::{Error, Result};
-use crate::host::pages;
+use crate::host::{limits, pages};
 use crate::info::DeviceKind;
 use crate::memory::DeviceBuffer;
 use crate::order::{Queue, Urgency};
@@ -51,7 +51,8 @@ impl Device {
             DeviceKind::Cuda => (self.shared.backend.clone(), &ATTEMPTS[..]),
             DeviceKind::Cpu => (cpu::open(Default::default()), &ATTEMPTS[1..]),
         };
-        let scratch = Self::builder().workers(self.workers()).assemble(backend)?;
+        let scratch = Self::builder().workers(self.workers()).pinned_budget(limits::memory() / 4);
+        let scratch = scratch.assemble(backend)?;
         let attempt = |&(count, must_pin): &(usize, bool)| {
             let side = |is_upload| Side::new(&scratch, is_upload, SIZES[count - 1], must_pin);
             Ok::<_, Error>((&SIZES[..count], [side(true)?, side(false)?]))

@@ -1,7 +1,7 @@
-//! A device, with its pools and its workers.
+//! A device, with its pools and its scheduler.
 #![deny(unsafe_code)]
 
-#[allow(unsafe_code, reason = "it declares two unsafe functions, and has no unsafe block")]
+#[allow(unsafe_code, reason = "it declares unsafe functions, and has no unsafe block")]
 mod allocate;
 mod builder;
 mod checks;
@@ -23,14 +23,15 @@ pub use self::selector::DeviceSelector;
 use crate::backend::{SharedBackend, callback, cuda};
 use crate::error::{Error, Result};
 use crate::info::DeviceInfo;
-use crate::memory::{DevicePool, PinnedPool};
-use crate::order::{Queue, SpareQueues};
+use crate::memory::{Deferred, DevicePool, PinnedPool};
+use crate::order::{Fence, Queue, ReleaseKind, SpareQueues, Timeline};
 use crate::trace::SpanKind;
 use crate::trace::record::{Recorder, StreamTag};
 use crate::transfer::Resources;
-use crate::transfer::staging::Stager;
+use crate::transfer::engine::Engine;
 
-/// An open GPU, or the CPU device. Clones share its pools and workers.
+/// An open GPU, or the CPU device. Clones share its pools and its staging slots. The workers
+/// belong to the process.
 ///
 /// Those of [`Device::cuda`] last as long as the process. Any others are torn down with the last
 /// device, stream or buffer that uses them, and that one drop may wait for queued work.
@@ -42,14 +43,16 @@ pub struct Device {
 
 pub(crate) struct Shared {
     pub(crate) backend: SharedBackend,
-    pub(crate) stager: Stager,
+    pub(crate) engine: Arc<Engine>,
     pub(crate) spare_queues: SpareQueues,
     pub(crate) memory: Arc<DevicePool>,
     pub(crate) pinned: Arc<PinnedPool>,
     pub(crate) callback_panics: Arc<CallbackPanics>,
-    pinned_budget: usize,
-    /// Zeroes new buffers and repacks bands. It goes ahead of users' kernels, and never waits for their work.
-    pub(crate) high_priority: Queue,
+    pub(crate) deferred: Deferred,
+    /// Of the events that follow all work on the device.
+    timeline: Arc<Timeline>,
+    /// Zeroes new buffers and repacks tiles. It goes ahead of users' kernels, and never waits for their work.
+    high_priority: Arc<Queue>,
     pub(crate) recorder: Arc<Recorder>,
     trace_file_entry: OnceLock<Option<trace_file::Entry>>,
 }
@@ -60,7 +63,8 @@ pub(crate) struct Shared {
 pub struct MemoryStats {
     /// Device memory in buffers and pipelines, and in dropped buffers that have yet to be released.
     pub device_in_use: usize,
-    /// The limit on the sum of `pinned_in_use`, `pinned_idle` and `staging_reserved`.
+    /// The limit on the sum of `pinned_in_use`, `pinned_idle` and `staging_reserved`. Devices that
+    /// were opened without a budget of their own share one.
     pub pinned_budget: usize,
     /// Pinned memory in live [`PinnedBuffer`](crate::PinnedBuffer)s, and registered memory of yours.
     pub pinned_in_use: usize,
@@ -84,8 +88,8 @@ impl Device {
         DeviceSelector::from_env()?.resolve(Self::builder().checks()?, Self::cuda, Self::cpu)
     }
 
-    /// Opens a GPU, and never falls back. Every call with one ordinal shares one set of pools and
-    /// workers, which last as long as the process.
+    /// Opens a GPU, and never falls back. Every call with one ordinal shares one set of pools,
+    /// which last as long as the process.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
         Self::count()?;
@@ -133,7 +137,7 @@ impl Device {
 
     /// The most threads that copy for one staged transfer.
     pub fn workers(&self) -> usize {
-        self.shared.stager.workers()
+        self.shared.engine.workers()
     }
 
     /// The bytes of device memory that no process or pool holds.
@@ -142,10 +146,12 @@ impl Device {
         self.shared.backend.free_memory()
     }
 
-    /// Waits for all work on the device, that of other libraries in this process too.
+    /// Waits for all work on the device, that of other libraries in this process too, and for the
+    /// copies of this device's futures.
     pub fn synchronize(&self) -> Result<()> {
         callback::forbid()?;
         let waiting = self.shared.recorder.time_thread(SpanKind::HostWait, "synchronize");
+        self.shared.engine.wait_for_background_jobs();
         self.shared.backend.synchronize()?;
         drop(waiting);
         self.after_wait()?;
@@ -154,42 +160,59 @@ impl Device {
 
     #[inline]
     pub(crate) fn resources<'a>(&'a self, tag: &'a StreamTag) -> Resources<'a> {
-        let Shared { stager, memory, high_priority, .. } = &*self.shared;
-        Resources { stager, memory, high_priority, tag }
+        Resources { engine: &self.shared.engine, memory: &self.shared.memory, tag }
+    }
+
+    /// See [`record`](Self::record).
+    pub(crate) fn fence_after_all(&self) -> Result<Fence> {
+        callback::forbid()?;
+        let Shared { backend, timeline, high_priority, .. } = &*self.shared;
+        timeline.record_timed(|event| {
+            if backend.record_after_all(event)? {
+                return Ok(());
+            }
+            backend.synchronize().and_then(|()| backend.record_event(event, high_priority.handle()))
+        })
+    }
+
+    /// Waits for the copies that hold users' buffers, and drops those that nobody wants.
+    fn flush_user_buffers(&self) -> Result<()> {
+        self.shared.engine.wait_for_background_jobs();
+        self.shared.memory.flush_user_buffers()
     }
 
     /// Releases what a wait has shown to be unused. No lock may be held.
     pub(crate) fn after_wait(&self) -> Result<()> {
-        self.shared.memory.tidy_fully();
+        self.shared.memory.release_user_buffers();
         self.shared.backend.finish_frees()
     }
 
     /// How much memory this device holds now.
     pub fn memory_stats(&self) -> MemoryStats {
-        let Shared { stager, memory, pinned, pinned_budget, .. } = &*self.shared;
+        let Shared { engine, memory, pinned, .. } = &*self.shared;
         let (pinned_in_use, pinned_idle) = pinned.usage();
-        let (staging_pinned, staging_refusals) = stager.usage();
+        let (staging_pinned, staging_refusals) = engine.usage();
         MemoryStats {
             device_in_use: memory.bytes_in_use(),
-            pinned_budget: *pinned_budget,
+            pinned_budget: pinned.budget.limit(),
             pinned_in_use,
             pinned_idle,
-            staging_reserved: stager.reserved_bytes(),
+            staging_reserved: pinned.budget.staging_reserve(),
             staging_pinned,
             staging_refusals,
         }
     }
 
     /// Gives idle device memory, idle pinned memory and idle staging slots back to the system.
-    /// The driver may wait for the whole device to do that.
+    /// It waits for the copies of futures, and the driver may wait for the whole device.
     pub fn trim(&self) -> Result<()> {
         callback::forbid()?;
-        let trimmed = self.shared.memory.release_guests().and(self.shared.memory.trim());
+        let trimmed = self.flush_user_buffers().and(self.shared.memory.trim());
         self.shared.pinned.trim();
         // These are the registered buffers, which may hold pinned ones in turn.
-        self.shared.memory.outbox.empty();
+        self.shared.memory.release_user_buffers();
         self.shared.pinned.trim();
-        self.shared.stager.trim();
+        self.shared.engine.trim();
         trimmed
     }
 }
@@ -197,8 +220,12 @@ impl Device {
 /// A user's buffer may own a device buffer, and so keep alive the pool that keeps it.
 impl Drop for Shared {
     fn drop(&mut self) {
-        let memory = self.memory.clone();
-        callback::tear_down(move || drop(memory.release_guests()));
+        let (engine, memory) = (self.engine.clone(), self.memory.clone());
+        callback::tear_down(move || {
+            engine.wait_for_background_jobs();
+            let _ = memory.flush_user_buffers();
+            let _ = memory.releases.flush(&[ReleaseKind::SharedMemory]);
+        });
     }
 }
 

@@ -20,6 +20,16 @@ impl Backoff {
         Self { since: Instant::now() }
     }
 
+    /// Whether the next pause sleeps.
+    pub(crate) fn sleeps(&self) -> bool {
+        self.since.elapsed() >= SPIN
+    }
+
+    /// Starts anew if the caller has made progress, and pauses otherwise.
+    pub(crate) fn pause_unless(&mut self, progressed: bool) {
+        if progressed { *self = Self::new() } else { self.pause() }
+    }
+
     pub(crate) fn pause(&self) {
         let waited = self.since.elapsed();
         if waited < SPIN {

@@ -196,6 +196,11 @@ impl Backend for Faulty {
         })
     }
 
+    unsafe fn copy_runs(&self, runs: &[Run], stream: StreamHandle) -> Result<()> {
+        // SAFETY: as above.
+        self.call("copy_runs", |cpu| unsafe { cpu.copy_runs(runs, stream) })
+    }
+
     unsafe fn fill(
         &self,
         address: usize,

@@ -12,7 +12,7 @@ use crate::backend::{
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::memory::DevicePool;
-use crate::order::{Region, Tracker, Use};
+use crate::order::{Region, ReleaseKind, Tracker, Use};
 
 /// Code that is loaded on a GPU. It stays loaded while one of its kernels exists or is queued,
 /// and then until the next load or [`Device::trim`].
@@ -135,7 +135,7 @@ impl Device {
     /// As for [`Backend::load_module`](crate::backend::Backend::load_module).
     unsafe fn load(&self, image: &[u8], symbols: Vec<String>) -> Result<Module> {
         callback::forbid()?;
-        self.shared.memory.dropped_code.collect();
+        self.shared.memory.releases.release(&[ReleaseKind::Module]);
         // SAFETY: the caller's promise.
         let handle = unsafe { self.shared.backend.load_module(image) }?;
         let loaded = Loaded {
@@ -213,6 +213,6 @@ impl Drop for Loaded {
         }
         let (pool, fences) = (self.pool.clone(), self.tracker.take_fences());
         let unload = Unload(self.tracker.backend.clone(), self.handle);
-        callback::release(move || pool.dropped_code.hold(fences, unload));
+        callback::release(move || pool.releases.hold(ReleaseKind::Module, fences, unload));
     }
 }

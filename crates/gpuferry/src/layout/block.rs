@@ -85,6 +85,12 @@ impl Block {
     /// Adds a slower axis, or lengthens the last axis or the run if it continues that on both sides.
     #[inline]
     fn add(&mut self, axis: Axis) {
+        assert!(self.try_add(axis), "no layout has more axes than a block");
+    }
+
+    /// Returns false if there is no room for another axis.
+    #[inline]
+    pub(super) fn try_add(&mut self, axis: Axis) -> bool {
         let continues = |inner: &Axis| {
             (0..2).all(|side| {
                 inner.strides[side].checked_mul(inner.extent as isize) == Some(axis.strides[side])
@@ -93,8 +99,9 @@ impl Block {
         match self.axes.last_mut() {
             None if axis.strides == [self.run as isize; 2] => self.run *= axis.extent,
             Some(inner) if continues(inner) => inner.extent *= axis.extent,
-            _ => self.axes.push(axis),
+            _ => return self.axes.try_push(axis).is_none(),
         }
+        true
     }
 
     #[inline]
@@ -290,7 +297,7 @@ impl Block {
 
 impl Axis {
     /// Wraps, since a packed side's first address may be one that only its later bytes make real.
-    fn advance(&self, addresses: [usize; 2], steps: usize) -> [usize; 2] {
+    pub(super) fn advance(&self, addresses: [usize; 2], steps: usize) -> [usize; 2] {
         [0, 1].map(|side| addresses[side].wrapping_add_signed(self.strides[side] * steps as isize))
     }
 

@@ -5,8 +5,10 @@ mod block;
 mod bytes;
 #[cfg(test)]
 mod fuzz;
+mod pairing;
 mod pieces;
 pub(crate) mod ranges;
+mod raw_array;
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -15,7 +17,9 @@ use std::ops::{Range, RangeBounds};
 pub(crate) use self::block::{Axis, Block, Side};
 pub(crate) use self::bytes::{ByteLayout, MOST_AXES, invalid};
 use self::bytes::{PerAxis, check_rank, too_large};
+pub(crate) use self::pairing::Pairing;
 pub(crate) use self::pieces::Pieces;
+pub use self::raw_array::RawArray;
 use crate::error::Result;
 
 /// Where the elements of an array of up to 8 dimensions lie in memory.
@@ -37,6 +41,19 @@ use crate::error::Result;
 pub struct Layout<T> {
     pub(crate) bytes: ByteLayout,
     element: PhantomData<fn() -> T>,
+}
+
+impl Layout<u8> {
+    /// The bytes of an array's elements, in row-major order and native byte order, and the lowest
+    /// address among them, from which the layout counts. It fails if more than 8 axes are left once
+    /// all that can be merged are.
+    pub fn of_raw(array: &RawArray) -> Result<(Self, usize)> {
+        let Some(pairing) = Pairing::new(array, &array.packed_on_device(0))? else {
+            return Ok((Self::contiguous([0])?, array.address()));
+        };
+        let bytes = pairing.layout_of(Side::Source, true)?;
+        Ok((Self { bytes, element: PhantomData }, pairing.spans[0].start))
+    }
 }
 
 impl<T> Layout<T> {

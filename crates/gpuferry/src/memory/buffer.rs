@@ -30,6 +30,10 @@ impl<T: Pod> DeviceBuffer<T> {
         Ok(Self { allocation: pool.allocate(byte_size::<T>(len)?)?, len, element: PhantomData })
     }
 
+    pub(crate) fn empty(pool: &Arc<DevicePool>) -> Self {
+        Self::adopted(pool, 0, 0, ())
+    }
+
     /// The range is device memory, fit for `T`, until `owner` is dropped.
     pub(crate) fn adopted<O: Send + 'static>(
         pool: &Arc<DevicePool>,

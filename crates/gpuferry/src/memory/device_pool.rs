@@ -3,19 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::stable_box::{Outbox, StableBox};
+use super::stable_box::{BufferReference, StableBox};
 use crate::backend::{SharedBackend, callback};
 use crate::error::{Error, Result};
-use crate::order::{Deferred, Fence, Region, Tracker};
+use crate::order::{Fence, PendingReleases, Region, ReleaseKind, Tracker};
 
 pub(crate) struct DevicePool {
     backend: SharedBackend,
-    deferred: Deferred,
-    /// Holds on users' buffers, which can be let go even where a free would stall.
-    guests: Deferred,
-    pub(crate) outbox: Arc<Outbox>,
-    /// Unloading may wait for the whole device, so only calls that may do so anyway collect these.
-    pub(crate) dropped_code: Deferred,
+    pub(crate) releases: Arc<PendingReleases>,
     bytes_in_use: Arc<AtomicUsize>,
 }
 
@@ -34,7 +29,7 @@ enum Owner {
     Foreign(StableBox<Box<dyn Send>>),
 }
 
-/// Frees at once when dropped, so it leaves an [`Allocation`] only for [`Deferred`].
+/// Frees at once when dropped, so it leaves an [`Allocation`] only for [`PendingReleases`].
 struct Memory {
     address: usize,
     bytes: usize,
@@ -44,14 +39,7 @@ struct Memory {
 
 impl DevicePool {
     pub(crate) fn new(backend: SharedBackend) -> Arc<Self> {
-        Arc::new(Self {
-            backend,
-            deferred: Deferred::default(),
-            guests: Deferred::default(),
-            outbox: Arc::default(),
-            dropped_code: Deferred::default(),
-            bytes_in_use: Arc::default(),
-        })
+        Arc::new(Self { backend, releases: Arc::default(), bytes_in_use: Arc::default() })
     }
 
     /// If there is no room, it waits for the work on dropped buffers, and takes theirs.
@@ -94,12 +82,13 @@ impl DevicePool {
 
     /// Keeps a user's buffer alive until `fences` have ended.
     pub(crate) fn keep<B: Send + 'static>(&self, fences: Vec<Fence>, buffer: StableBox<B>) {
-        self.guests.hold(fences, self.outbox.hold(buffer));
+        let reference = BufferReference::new(buffer, &self.releases);
+        self.releases.hold(ReleaseKind::BufferReference, fences, reference);
     }
 
     fn obtain(&self, bytes: usize) -> Result<Memory> {
         callback::catch_up();
-        self.deferred.collect();
+        self.releases.release(&[ReleaseKind::DeviceMemory]);
         let address = self.backend.allocate(bytes)?;
         self.bytes_in_use.fetch_add(bytes, Ordering::Relaxed);
         Ok(Memory {
@@ -111,33 +100,31 @@ impl DevicePool {
     }
 
     /// Releases dropped memory, if that can be done without waiting.
-    pub(crate) fn tidy(&self) {
+    pub(crate) fn release_unused(&self) {
         if callback::forbid().is_ok() {
             callback::catch_up();
-            self.guests.collect();
-            if !self.backend.free_stalls() {
-                self.deferred.collect();
-            }
+            let kinds = [ReleaseKind::BufferReference, ReleaseKind::DeviceMemory];
+            self.releases.release(if self.backend.free_stalls() { &kinds[..1] } else { &kinds });
         }
     }
 
-    /// Like `tidy`, and drops the users' buffers that have come free. No lock may be held.
-    pub(crate) fn tidy_fully(&self) {
-        self.tidy();
-        self.outbox.empty();
+    /// Like `release_unused`, and drops the users' buffers that have come free. No lock may be held.
+    pub(crate) fn release_user_buffers(&self) {
+        self.release_unused();
+        if callback::forbid().is_ok() {
+            self.releases.release(&[ReleaseKind::UserBuffer]);
+        }
     }
 
     /// Waits for the work on users' buffers, and drops those that nobody wants. No lock may be held.
-    pub(crate) fn release_guests(&self) -> Result<()> {
-        let waited = self.guests.flush();
-        self.outbox.empty();
-        waited
+    pub(crate) fn flush_user_buffers(&self) -> Result<()> {
+        self.releases.flush(&[ReleaseKind::BufferReference, ReleaseKind::UserBuffer])
     }
 
     pub(crate) fn trim(&self) -> Result<()> {
         callback::catch_up();
-        self.deferred.flush()?;
-        self.dropped_code.collect();
+        self.releases.flush(&[ReleaseKind::DeviceMemory])?;
+        self.releases.release(&[ReleaseKind::Module]);
         self.backend.trim()
     }
 
@@ -162,17 +149,17 @@ impl Drop for Allocation {
         callback::release(move || match owner {
             Owner::Ours(memory) => {
                 pool.backend.retire(memory.address, &mut fences.iter().map(Fence::event));
-                pool.deferred.hold(fences, memory);
+                pool.releases.hold(ReleaseKind::DeviceMemory, fences, memory);
             }
             Owner::Foreign(owner) => pool.keep(fences, owner),
         });
-        self.pool.tidy();
+        self.pool.release_unused();
     }
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        // SAFETY: this owns the allocation, and `Deferred` drops it only after its fences.
+        // SAFETY: this owns the allocation, and `PendingReleases` drops it only after its fences.
         unsafe { self.backend.free(self.address, self.bytes) };
         self.bytes_in_use.fetch_sub(self.bytes, Ordering::Relaxed);
     }

@@ -33,6 +33,13 @@ impl<T: Pod> PinnedBuffer<T> {
         Ok(Self { block, len, pool: pool.clone(), element: PhantomData })
     }
 
+    /// From an idle block, whose contents stay as they are.
+    pub(crate) fn reused(pool: &Arc<PinnedPool>, len: usize) -> Option<Self> {
+        const { assert!(align_of::<T>() <= PAGE, "pinned memory is aligned to 4096 bytes at most") };
+        let block = Some(pool.reuse(byte_size::<T>(len).ok()?)?);
+        Some(Self { block, len, pool: pool.clone(), element: PhantomData })
+    }
+
     fn start(&self) -> *mut T {
         self.block.as_ref().map_or(NonNull::dangling().as_ptr(), |block| block.as_ptr().cast())
     }

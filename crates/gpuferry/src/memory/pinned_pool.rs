@@ -1,18 +1,16 @@
-//! Pinned host memory within a budget. Unpinning stalls until the GPU is idle, so blocks are kept
-//! for reuse until the budget needs their room or the user trims.
+//! One device's pinned buffers and registrations, within a budget.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+use super::pinned_budget::{IdleBlock, PinnedBudget};
 use super::pinned_range::PinnedRange;
 use crate::backend::{Access, HostKind, SharedBackend, callback};
 use crate::error::{Error, Result};
 use crate::host::pages::{self, PAGE};
-
-/// An idle block serves a request that is smaller by at most this share.
-const SLACK_SHARE: usize = 8;
 
 /// How a block that has served before is handed out.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,26 +21,14 @@ pub(crate) enum Recycled {
 
 pub(crate) struct PinnedPool {
     backend: SharedBackend,
-    limit: usize,
+    pub(crate) budget: Arc<PinnedBudget>,
+    /// Marks its idle blocks in the budget.
+    id: usize,
     threads: usize,
     /// Held while pinning and unpinning, so that the limit holds at every moment. Taken first.
     /// It has the registrations that others may share.
     resizing: Mutex<Vec<(Range<usize>, Weak<Registration>)>>,
-    /// Never held across a slow call, so that giving a block back never waits.
-    state: Mutex<State>,
-}
-
-#[derive(Default)]
-struct State {
-    in_use: usize,
-    /// The longest idle first.
-    idle: Vec<Idle>,
-}
-
-struct Idle {
-    range: PinnedRange,
-    /// A user's memory only waits here to be unpinned.
-    reusable: bool,
+    in_use: AtomicUsize,
 }
 
 /// A user's memory that is pinned, within the budget. Dropping it unpins at once.
@@ -51,22 +37,18 @@ pub(crate) struct Registration {
     pool: Arc<PinnedPool>,
 }
 
-impl State {
-    fn idle_bytes(&self) -> usize {
-        self.idle.iter().map(|idle| idle.range.len()).sum()
-    }
-}
-
 impl PinnedPool {
-    pub(crate) fn new(backend: SharedBackend, limit: usize, threads: usize) -> Self {
-        Self { backend, limit, threads, resizing: Mutex::default(), state: Mutex::default() }
+    pub(crate) fn new(backend: SharedBackend, budget: Arc<PinnedBudget>, threads: usize) -> Self {
+        static MADE: AtomicUsize = AtomicUsize::new(0);
+        let (id, (resizing, in_use)) = (MADE.fetch_add(1, Ordering::Relaxed), Default::default());
+        Self { backend, budget, id, threads, resizing, in_use }
     }
 
     /// A block of at least `bytes`, which are zero if it is new. `bytes` is between 1 and `isize::MAX`.
     pub(super) fn take(&self, bytes: usize, recycled: Recycled) -> Result<PinnedRange> {
         callback::forbid()?;
         let size = bytes.next_multiple_of(PAGE);
-        let Some(block) = self.reuse(size) else {
+        let Some(block) = self.reuse(bytes) else {
             let _resizing = self.resizing.lock();
             return self.grow(size, || PinnedRange::allocate(&self.backend, size, self.threads));
         };
@@ -78,14 +60,10 @@ impl PinnedPool {
         Ok(block)
     }
 
-    fn reuse(&self, size: usize) -> Option<PinnedRange> {
-        let mut state = self.state.lock();
-        let fitting = state.idle.iter().enumerate().filter(|(_, idle)| {
-            idle.reusable && (size..=size + size / SLACK_SHARE).contains(&idle.range.len())
-        });
-        let (index, _) = fitting.min_by_key(|(_, idle)| idle.range.len())?;
-        let block = state.idle.remove(index).range;
-        state.in_use += block.len();
+    /// An idle block of at least `bytes`, as it is.
+    pub(super) fn reuse(&self, bytes: usize) -> Option<PinnedRange> {
+        let block = self.budget.reuse(self.id, bytes.next_multiple_of(PAGE))?;
+        self.in_use.fetch_add(block.len(), Ordering::Relaxed);
         Some(block)
     }
 
@@ -125,49 +103,28 @@ impl PinnedPool {
 
     /// The caller holds `resizing`.
     fn grow(&self, size: usize, pin: impl Fn() -> Result<PinnedRange>) -> Result<PinnedRange> {
-        drop(self.make_room(size)?);
+        drop(self.budget.reserve(size)?);
         let block = match pin() {
             // The system's own limit may be lower than ours, and idle blocks count towards it.
             Err(Error::PinningRefused { .. }) if self.release_idle() => pin(),
             other => other,
-        }?;
-        self.state.lock().in_use += size;
+        };
+        let block = block.inspect_err(|_| self.budget.unreserve(size))?;
+        self.in_use.fetch_add(size, Ordering::Relaxed);
         Ok(block)
     }
 
-    /// Returns the idle blocks that have to go.
-    fn make_room(&self, size: usize) -> Result<Vec<Idle>> {
-        let mut state = self.state.lock();
-        let Some(room) = (self.limit - state.in_use).checked_sub(size) else {
-            return Err(Error::PinnedBudgetExceeded {
-                requested: size,
-                in_use: state.in_use,
-                limit: self.limit,
-            });
-        };
-        let mut idle = state.idle_bytes();
-        let evicted = state.idle.iter().take_while(|block| {
-            let over = idle > room;
-            idle -= block.range.len();
-            over
-        });
-        let count = evicted.count();
-        Ok(state.idle.drain(..count).collect())
-    }
-
     fn release_idle(&self) -> bool {
-        let idle = std::mem::take(&mut self.state.lock().idle);
-        !idle.is_empty()
+        !self.budget.take_idle(self.id).is_empty()
     }
 
     pub(super) fn give_back(&self, block: PinnedRange) {
-        self.set_aside(Idle { range: block, reusable: true });
+        self.set_aside(block, true);
     }
 
-    fn set_aside(&self, idle: Idle) {
-        let mut state = self.state.lock();
-        state.in_use -= idle.range.len();
-        state.idle.push(idle);
+    fn set_aside(&self, range: PinnedRange, reusable: bool) {
+        self.in_use.fetch_sub(range.len(), Ordering::Relaxed);
+        self.budget.set_aside(IdleBlock { range, pool: self.id, reusable });
     }
 
     pub(crate) fn trim(&self) {
@@ -177,8 +134,13 @@ impl PinnedPool {
 
     /// Bytes in use, and bytes idle.
     pub(crate) fn usage(&self) -> (usize, usize) {
-        let state = self.state.lock();
-        (state.in_use, state.idle_bytes())
+        (self.in_use.load(Ordering::Relaxed), self.budget.idle_bytes(self.id))
+    }
+}
+
+impl Drop for PinnedPool {
+    fn drop(&mut self) {
+        self.release_idle();
     }
 }
 
@@ -186,7 +148,7 @@ impl Registration {
     /// Leaves the unpinning, and so the owner's drop, to a later call that may wait.
     pub(super) fn abandon(mut self) {
         if let Some(range) = self.range.take() {
-            self.pool.set_aside(Idle { range, reusable: false });
+            self.pool.set_aside(range, false);
         }
     }
 }
@@ -196,7 +158,8 @@ impl Drop for Registration {
         if let Some(range) = self.range.take() {
             let bytes = range.len();
             drop(range);
-            self.pool.state.lock().in_use -= bytes;
+            self.pool.in_use.fetch_sub(bytes, Ordering::Relaxed);
+            self.pool.budget.unreserve(bytes);
         }
     }
 }

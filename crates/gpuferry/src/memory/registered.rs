@@ -8,9 +8,10 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::pinned_pool::{PinnedPool, Registration};
-use super::stable_box::{Outbox, StableBox};
+use super::stable_box::{BufferReference, StableBox};
 use crate::backend::{Access, callback};
 use crate::error::{HandoverError, Result};
+use crate::order::PendingReleases;
 
 /// A buffer of yours, such as a `Vec<T>`, whose memory is pinned. It derefs to a slice, and serves
 /// wherever a [`PinnedBuffer`](crate::PinnedBuffer) does. See [`Device::register`](crate::Device::register).
@@ -30,7 +31,7 @@ impl<T: Pod, B: AsMut<[T]> + Send + 'static> Registered<T, B> {
     /// After a success, the caller drops its clone of `buffer` unused.
     pub(crate) fn new(
         pool: &Arc<PinnedPool>,
-        outbox: &Arc<Outbox>,
+        releases: &Arc<PendingReleases>,
         buffer: &StableBox<B>,
     ) -> Result<Self> {
         let (memory, len) = buffer.with(|buffer| {
@@ -40,8 +41,9 @@ impl<T: Pod, B: AsMut<[T]> + Send + 'static> Registered<T, B> {
         });
         // SAFETY: the memory is borrowed exclusively from the boxed buffer, which is taken back
         // only after the registration has ended.
-        let registration =
-            unsafe { pool.register(memory, Access::Write, || outbox.hold(buffer.clone())) }?;
+        let registration = unsafe {
+            pool.register(memory, Access::Write, || BufferReference::new(buffer.clone(), releases))
+        }?;
         let (address, buffer) = (memory.expose_provenance(), buffer.clone());
         Ok(Self { address, len, registration, buffer, element: PhantomData })
     }

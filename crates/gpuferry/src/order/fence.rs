@@ -5,11 +5,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
+use super::proof::wait_or_abort;
 use crate::backend::{EventHandle, SharedBackend, StreamHandle, callback};
 use crate::error::Result;
 
 /// One stream's identity and progress. It outlives the stream while fences refer to it.
-pub(super) struct Timeline {
+pub(crate) struct Timeline {
     pub(super) backend: SharedBackend,
     /// The number of the last fence. Held while recording, so that numbers follow the stream's order.
     issued: Mutex<u64>,
@@ -20,7 +21,7 @@ pub(super) struct Timeline {
 }
 
 impl Timeline {
-    pub(super) fn new(backend: SharedBackend) -> Arc<Self> {
+    pub(crate) fn new(backend: SharedBackend) -> Arc<Self> {
         Arc::new(Self {
             backend,
             issued: Mutex::new(0),
@@ -32,12 +33,29 @@ impl Timeline {
     pub(super) fn record(self: &Arc<Self>, stream: StreamHandle) -> Result<Fence> {
         let spare = self.spare_events.lock().pop();
         let event = spare.map_or_else(|| self.backend.create_event(false), Ok)?;
+        self.add(event, false, |event| self.backend.record_event(event, stream))
+    }
+
+    /// A fence whose event tells the time. `record` puts it after all earlier ones of this timeline.
+    pub(crate) fn record_timed(
+        self: &Arc<Self>,
+        record: impl FnOnce(EventHandle) -> Result<()>,
+    ) -> Result<Fence> {
+        self.add(self.backend.create_event(true)?, true, record)
+    }
+
+    fn add(
+        self: &Arc<Self>,
+        event: EventHandle,
+        is_timed: bool,
+        record: impl FnOnce(EventHandle) -> Result<()>,
+    ) -> Result<Fence> {
+        let mut point = Point { timeline: self.clone(), number: 0, event, is_timed };
         let mut issued = self.issued.lock();
-        self.backend
-            .record_event(event, stream)
-            .inspect_err(|_| self.spare_events.lock().push(event))?;
+        record(event)?;
         *issued += 1;
-        Ok(Fence(Arc::new(Point { timeline: self.clone(), number: *issued, event })))
+        point.number = *issued;
+        Ok(Fence(Arc::new(point)))
     }
 
     pub(super) fn issued(&self) -> u64 {
@@ -66,11 +84,16 @@ struct Point {
     timeline: Arc<Timeline>,
     number: u64,
     event: EventHandle,
+    is_timed: bool,
 }
 
 impl Fence {
     pub(crate) fn event(&self) -> EventHandle {
         self.0.event
+    }
+
+    pub(crate) fn backend(&self) -> &SharedBackend {
+        &self.0.timeline.backend
     }
 
     pub(super) fn is_on(&self, timeline: &Arc<Timeline>) -> bool {
@@ -126,7 +149,7 @@ impl Fence {
     pub(crate) fn outcome(&self) -> Option<Result<()>> {
         match self.query() {
             Ok(complete) => complete.then_some(Ok(())),
-            Err(_) => Some(super::wait_or_abort(|| self.wait())),
+            Err(_) => Some(wait_or_abort(|| self.wait())),
         }
     }
 
@@ -141,6 +164,11 @@ impl Fence {
 
 impl Drop for Point {
     fn drop(&mut self) {
-        self.timeline.spare_events.lock().push(self.event);
+        if self.is_timed {
+            let (backend, event) = (self.timeline.backend.clone(), self.event);
+            callback::release(move || backend.destroy_event(event));
+        } else {
+            self.timeline.spare_events.lock().push(self.event);
+        }
     }
 }

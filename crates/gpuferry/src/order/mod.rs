@@ -7,34 +7,18 @@
 //! excludes conflicting submissions.
 #![forbid(unsafe_code)]
 
-mod deferred;
 mod fence;
+mod fence_list;
 mod preemption;
+mod proof;
 mod queue;
+mod releases;
 mod spare;
 mod tracker;
 
-pub(crate) use self::deferred::Deferred;
-pub(crate) use self::fence::Fence;
+pub(crate) use self::fence::{Fence, Timeline};
+pub(crate) use self::fence_list::FenceList;
 pub(crate) use self::queue::{Queue, Urgency};
+pub(crate) use self::releases::{PendingReleases, ReleaseKind};
 pub(crate) use self::spare::{Lease, SpareQueues};
 pub(crate) use self::tracker::{Region, Tracker, Use};
-use crate::error::{Error, Result};
-
-/// Waits for work that uses borrowed memory. If no attempt proves that the work has ended, the
-/// borrow may not end either, and only aborting prevents that.
-fn wait_or_abort(mut wait: impl FnMut() -> Result<()>) -> Result<()> {
-    const ATTEMPTS: usize = 3;
-    let is_proof = |waited: &Result<()>| waited.as_ref().err().is_none_or(Error::is_device_lost);
-    let waited =
-        (1..ATTEMPTS).fold(wait(), |waited, _| if is_proof(&waited) { waited } else { wait() });
-    if let Err(error) = &waited
-        && !error.is_device_lost()
-    {
-        eprintln!(
-            "gpuferry: aborting, since a copy of borrowed memory may still be running: {error}"
-        );
-        std::process::abort();
-    }
-    waited
-}

@@ -7,6 +7,7 @@
 
 use std::ops::Range;
 
+use super::proof::wait_or_abort;
 use crate::backend::{EventHandle, SharedBackend, StreamHandle, StreamTraits, callback};
 use crate::error::Result;
 
@@ -44,7 +45,7 @@ impl Preemption {
         queue: impl FnMut(Range<usize>, StreamHandle) -> Result<()>,
     ) -> Result<()> {
         self.alternate(own, bytes, queue).inspect_err(|_| {
-            drop(super::wait_or_abort(|| self.backend.synchronize_stream(self.second_stream)))
+            drop(wait_or_abort(|| self.backend.synchronize_stream(self.second_stream)))
         })
     }
 

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::fence::{Fence, Timeline};
 use super::preemption::Preemption;
+use super::proof::wait_or_abort;
 use super::tracker::Use;
 use crate::backend::{
     Backend, SharedBackend, StreamHandle, StreamKey, StreamTraits, callback, check_same_device,
@@ -146,6 +147,19 @@ impl Queue {
         Ok(fence)
     }
 
+    /// The point after this queue's work so far, and after what `uses` depend on. It is for work
+    /// that goes on elsewhere, so the uses are not tracked.
+    pub(crate) fn fence_after(&self, uses: &[Use<'_>]) -> Result<Fence> {
+        self.wait_for_dependencies(uses)?;
+        // The driver lets an untimed event pass the legacy stream's work.
+        if self.traits.blocking { self.record_timed() } else { self.timeline.record(self.handle) }
+    }
+
+    pub(crate) fn record_timed(&self) -> Result<Fence> {
+        let stream = self.enter()?;
+        self.timeline.record_timed(|event| self.backend().record_event(event, stream))
+    }
+
     /// Runs an operation after what it depends on. It has ended on return, so it needs no fence.
     pub(crate) fn run(
         &self,
@@ -210,7 +224,7 @@ impl Queue {
     /// Like `synchronize`, but the work has ended even when this returns an error.
     pub(crate) fn drain(&self) -> Result<()> {
         let mut refused_at = None;
-        super::wait_or_abort(|| {
+        wait_or_abort(|| {
             loop {
                 match self.synchronize() {
                     // The capture may have begun between the question and the wait.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Queue;
-use crate::backend::{SharedBackend, callback};
+use super::queue::{Queue, Urgency};
+use crate::backend::{SharedBackend, StreamTraits, callback};
 use crate::error::Result;
 
 pub(crate) struct SpareQueues {
@@ -32,6 +32,16 @@ impl SpareQueues {
             idle.map_or_else(|| Queue::internal(&self.backend, "pipeline").map(Arc::new), Ok)?;
         Ok(Lease { queue, lender: self })
     }
+
+    /// Only queues of the default priority are kept, as an urgent one slows the other copies.
+    pub(crate) fn lease_with_priority(&self, priority: i32) -> Result<Lease<'_>> {
+        if priority == 0 {
+            return self.lease();
+        }
+        let traits = StreamTraits { blocking: false, priority };
+        let queue = Queue::new(&self.backend, "pipeline", traits, Urgency::of(traits))?;
+        Ok(Lease { queue: Arc::new(queue), lender: self })
+    }
 }
 
 impl Deref for Lease<'_> {
@@ -44,7 +54,7 @@ impl Deref for Lease<'_> {
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        if self.queue.drain().is_ok() {
+        if self.queue.drain().is_ok() && self.queue.traits().priority == 0 {
             self.lender.idle.lock().push(self.queue.clone());
         }
     }

@@ -9,9 +9,9 @@ use crate::error::Result;
 use crate::order::Region;
 use crate::route::Route;
 use crate::transfer::RawCopy;
-use crate::transfer::staging::Workload;
+use crate::transfer::engine::Workload;
 
-/// The chunks of a run. Each has a device slot in device memory from its loading to its delivery.
+/// The chunks of a run. Each has a slot in device memory from its loading to its delivery.
 pub(super) trait ChunkSource {
     /// What a trace calls the run.
     fn name(&self) -> &'static str {
@@ -40,7 +40,7 @@ pub(super) struct ChunkLayout {
 
 impl ChunkLayout {
     /// Its staged copies' place among those of the run, if all chunks are like this one.
-    pub(super) fn pace(&self) -> Workload {
+    pub(super) fn workload(&self) -> Workload {
         let staged = |direction| self.copies(direction).filter(|(part, _)| part.is_staged());
         let bytes: usize = staged(Direction::Upload).map(|(_, copy)| copy.bytes()).sum();
         let both_ways = bytes > 0 && staged(Direction::Download).next().is_some();
@@ -69,7 +69,7 @@ pub(super) struct Part {
 }
 
 impl Part {
-    /// A range of an operand's elements, at `offset` in `device slot`.
+    /// A range of an operand's elements, at `offset` in `slot`.
     pub(super) fn new(
         whole: &Operand,
         elements: Range<usize>,

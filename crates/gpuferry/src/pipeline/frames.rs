@@ -17,6 +17,7 @@ use crate::layout::{Layout, invalid};
 use crate::memory::DeviceBuffer;
 use crate::order::Region;
 use crate::route::RouteChoice;
+use crate::stream::Priority;
 use crate::trace::FRAMES;
 use crate::transfer::{Endpoint, Source};
 
@@ -49,13 +50,21 @@ pub struct FramePipeline<'a, T> {
     layout: Option<Layout<T>>,
     output_len: Option<usize>,
     depth: usize,
+    priority: Priority,
     route: RouteChoice,
 }
 
 impl<'a, T: Pod> FramePipeline<'a, T> {
     /// A pipeline for frames of `T`, which may differ in length.
     pub fn new(device: &'a Device) -> Self {
-        Self { device, layout: None, output_len: None, depth: DEPTH, route: RouteChoice::Auto }
+        Self {
+            device,
+            layout: None,
+            output_len: None,
+            depth: DEPTH,
+            priority: Priority::Normal,
+            route: RouteChoice::Auto,
+        }
     }
 
     /// Lays this over each frame, such as one with padded rows. Its elements arrive packed, and the
@@ -75,6 +84,12 @@ impl<'a, T: Pod> FramePipeline<'a, T> {
     /// iterator blocks, so for a live source, 1 gives the least delay.
     pub fn depth(mut self, frames: usize) -> Self {
         self.depth = frames;
+        self
+    }
+
+    /// Sets the priority of the run's copies and of [`Chunk::stream`].
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.priority = priority;
         self
     }
 
@@ -102,7 +117,8 @@ impl<'a, T: Pod> FramePipeline<'a, T> {
         let frames = frames.into_iter();
         let mut source = Frames { settings: &self, frames, deliver, slots: Vec::new(), rows: 0 };
         // SAFETY: a frame and its result stay untouched in their device slot until they are delivered.
-        let summary = unsafe { Run::new(self.device, &mut source, self.depth) }?.run(compute)?;
+        let summary = unsafe { Run::new(self.device, &mut source, self.depth, self.priority) }?
+            .run(compute)?;
         Ok(PipelineSummary {
             device_bytes: source.slots.iter().map(|slot| slot.memory.len()).sum(),
             elapsed: started.elapsed(),
@@ -139,7 +155,7 @@ where
 
     fn load(&mut self, chunk: usize) -> Result<Option<ChunkLayout>> {
         let Some(frame) = self.frames.next() else { return Ok(None) };
-        let FramePipeline { device, layout, output_len, depth, route } = *self.settings;
+        let FramePipeline { device, layout, output_len, depth, route, .. } = *self.settings;
         let allocate = |bytes| DeviceBuffer::unwritten(&device.shared.memory, bytes);
         if chunk < depth {
             let results = Box::new(Vec::new());

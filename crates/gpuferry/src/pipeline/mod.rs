@@ -30,6 +30,7 @@ use crate::error::{Error, Result};
 use crate::memory::DeviceBuffer;
 use crate::order::Region;
 use crate::route::RouteChoice;
+use crate::stream::Priority;
 use crate::transfer::{Destination, Endpoint, Source};
 
 /// Takes host arrays of any size through the device, a chunk at a time.
@@ -56,6 +57,7 @@ pub struct Pipeline<'a> {
     /// A bad one is reported by `run`.
     operands: Vec<Result<Operand>>,
     settings: Settings,
+    priority: Priority,
     route: RouteChoice,
     borrows: PhantomData<&'a mut [u8]>,
 }
@@ -67,6 +69,7 @@ impl<'a> Pipeline<'a> {
             device,
             operands: Vec::new(),
             settings: Settings::default(),
+            priority: Priority::Normal,
             route: RouteChoice::Auto,
             borrows: PhantomData,
         }
@@ -133,6 +136,12 @@ impl<'a> Pipeline<'a> {
         self
     }
 
+    /// Sets the priority of the run's copies and of [`Chunk::stream`].
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.priority = priority;
+        self
+    }
+
     /// Forces the operands' route, for comparison.
     pub fn route(mut self, route: RouteChoice) -> Self {
         self.route = route;
@@ -151,8 +160,9 @@ impl<'a> Pipeline<'a> {
         let mut arrays = Arrays::new(self.device, operands, &self.settings)?;
         let depth = arrays.plan.depth.max(1);
         // SAFETY: the operands are borrowed for `'a`, exclusively where they are written, chunks
-        // overlap only where they are read, and the flights are dropped by the end of this statement.
-        let summary = unsafe { Run::new(self.device, &mut arrays, depth) }?.run(compute)?;
+        // overlap only where they are read, and the run is dropped by the end of this statement.
+        let summary =
+            unsafe { Run::new(self.device, &mut arrays, depth, self.priority) }?.run(compute)?;
         Ok(PipelineSummary {
             depth: arrays.plan.depth,
             device_bytes: arrays.memory.len(),

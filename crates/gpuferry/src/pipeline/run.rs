@@ -1,9 +1,8 @@
-//! Steers the chunks in flight. The calling thread advances whichever of them can go on, and never
-//! blocks on one while another has work to hand out.
+//! Takes the chunks through upload, compute and download. The calling thread advances whichever of
+//! them can go on, and never blocks on one while another has work to hand out.
 //!
-//! Copies that the driver takes directly are queued ahead and ordered on the device. Staged ones
-//! are posted only when they can run at once: an upload when its device slot is empty, a download when
-//! the kernel has ended.
+//! Copies that the driver takes directly are queued ahead and ordered on the device. Staged ones are
+//! jobs of the engine, so they go on while this thread is in the user's closure.
 
 use std::collections::VecDeque;
 
@@ -15,26 +14,24 @@ use crate::backend::{Access, Direction, Pattern};
 use crate::device::Device;
 use crate::error::Result;
 use crate::host::backoff::Backoff;
-use crate::order::{Fence, Lease, Urgency};
+use crate::order::{Fence, Lease};
 use crate::route::{Route, RouteChoice};
-use crate::stream::Stream;
+use crate::stream::{Priority, Stream};
 use crate::transfer;
-use crate::transfer::staging::{Stager, Ticket};
+use crate::transfer::engine::{JobBuilder, ScopedJob, StagedCopy};
 
-/// Dropping it waits for everything that it started, through its tickets and its leases.
+/// Dropping it waits for everything that it started, through its jobs and its leases.
 pub(super) struct Run<'a> {
     /// The oldest first.
-    flights: VecDeque<Flight<'a>>,
+    active: VecDeque<ActiveChunk>,
     depth: usize,
     /// Why the source gives no more chunks. An error waits until the earlier ones are delivered.
     end: Option<Result<()>>,
     /// How many chunks have passed each stage.
     launched: usize,
-    released: usize,
-    landed: usize,
+    completed: usize,
     summary: PipelineSummary,
     source: &'a mut dyn ChunkSource,
-    stager: &'a Stager,
     stream: Stream,
     uploads: Lease<'a>,
     downloads: Lease<'a>,
@@ -42,10 +39,11 @@ pub(super) struct Run<'a> {
     tracer: Tracer,
 }
 
-struct Flight<'a> {
+/// A chunk that has a device slot.
+struct ActiveChunk {
     layout: ChunkLayout,
     /// Its staged uploads, and later its staged downloads too.
-    tickets: Vec<Ticket<'a>>,
+    jobs: Vec<ScopedJob>,
     computed: Option<Fence>,
     /// The end of its direct downloads.
     downloaded: Option<Fence>,
@@ -59,20 +57,20 @@ impl<'a> Run<'a> {
         device: &'a Device,
         source: &'a mut dyn ChunkSource,
         depth: usize,
+        priority: Priority,
     ) -> Result<Self> {
-        let lease = || device.shared.spare_queues.lease();
+        let level = priority.level(device)?;
+        let lease = || device.shared.spare_queues.lease_with_priority(level);
         let compute = lease()?;
         let stream = Stream::on(device, (*compute).clone(), "pipeline", RouteChoice::Auto);
         Ok(Self {
-            flights: VecDeque::new(),
+            active: VecDeque::new(),
             depth,
             end: None,
             launched: 0,
-            released: 0,
-            landed: 0,
+            completed: 0,
             summary: PipelineSummary::empty(),
             source,
-            stager: &device.shared.stager,
             tracer: Tracer::new(&stream),
             stream,
             downloads: lease()?,
@@ -88,26 +86,22 @@ impl<'a> Run<'a> {
     ) -> Result<PipelineSummary> {
         let (mut backoff, _running) =
             (Backoff::new(), self.tracer.time_run(self.source.name(), self.depth));
-        while self.end.is_none() || !self.flights.is_empty() {
-            let advanced =
-                self.admit()? | self.launch(&mut compute)? | self.release()? | self.land()?;
-            let stages = self.flights.iter().any(|flight| !flight.tickets.is_empty());
-            if advanced | (stages && self.stager.assist(!advanced)) {
-                backoff = Backoff::new();
-            } else {
-                backoff.pause();
-            }
+        while self.end.is_none() || !self.active.is_empty() {
+            let advanced = self.upload()? | self.launch(&mut compute)? | self.complete()?;
+            let stages = self.active.iter().any(|active| !active.jobs.is_empty());
+            let engine = &self.stream.device().shared.engine;
+            backoff.pause_unless(advanced | (stages && engine.assist(!advanced)));
         }
         self.end.take().transpose()?;
         self.stream.report_callback_panic().map(|()| self.summary.clone())
     }
 
     /// Starts the next chunk's uploads, if a device slot is empty.
-    fn admit(&mut self) -> Result<bool> {
-        if self.end.is_some() || self.flights.len() >= self.depth {
+    fn upload(&mut self) -> Result<bool> {
+        if self.end.is_some() || self.active.len() >= self.depth {
             return Ok(false);
         }
-        let chunk = self.landed + self.flights.len();
+        let chunk = self.completed + self.active.len();
         let layout = match self.source.load(chunk) {
             Ok(Some(layout)) => layout,
             end => {
@@ -115,25 +109,25 @@ impl<'a> Run<'a> {
                 return Ok(true);
             }
         };
-        self.summary.count(&layout, self.flights.len() + 1);
-        let flight = Flight { layout, tickets: Vec::new(), computed: None, downloaded: None };
-        self.flights.push_back(flight);
-        self.post_staged(chunk, Direction::Upload);
+        self.summary.count(&layout, self.active.len() + 1);
+        let active = ActiveChunk { layout, jobs: Vec::new(), computed: None, downloaded: None };
+        self.active.push_back(active);
+        self.start_staged(chunk, Direction::Upload);
         self.queue_direct(chunk, Direction::Upload).map(|_| true)
     }
 
-    /// Calls the user for the next chunk, once its staged uploads have ended.
+    /// Calls the user for the next chunk once its staged uploads have ended, and starts its downloads.
     fn launch(&mut self, compute: &mut impl FnMut(&Chunk<'_>) -> Result<()>) -> Result<bool> {
         let chunk = self.launched;
-        let Some(flight) = self.flights.get(chunk - self.landed) else { return Ok(false) };
-        if !flight.staging_has_ended()? {
+        let Some(active) = self.active.get(chunk - self.completed) else { return Ok(false) };
+        if !active.staging_has_ended()? {
             return Ok(false);
         }
         let (queue, slot) = (&self.stream.queue, self.source.slot(chunk));
         let whole = [slot.used(Access::Write)];
 
         // Outputs are zeroed so that no kernel can pass on another chunk's bytes.
-        let outputs = slot.part(0, flight.layout.output_bytes);
+        let outputs = slot.part(0, active.layout.output_bytes);
         queue.submit(&whole, |backend, stream| {
             if outputs.bytes == 0 {
                 return Ok(());
@@ -142,62 +136,71 @@ impl<'a> Run<'a> {
             // SAFETY: the range is this chunk's own, and the tracker orders the fill.
             unsafe { backend.fill(outputs.address, outputs.bytes, Pattern::Byte(0), stream) }
         })?;
-        let call = || compute(&Chunk::new(chunk, &self.stream, slot, &flight.layout));
+        let call = || compute(&Chunk::new(chunk, &self.stream, slot, &active.layout));
         self.tracer.time_closure(chunk, queue.handle(), call)?;
         // This also gathers whatever the user queued for the chunk on other streams.
         let computed = queue.submit(&whole, |_, _| Ok(()))?;
 
         let downloaded = self.queue_direct(chunk, Direction::Download)?;
-        let flight = self.flight(chunk);
-        (flight.computed, flight.downloaded) = (Some(computed), downloaded);
+        let active = self.active(chunk);
+        (active.computed, active.downloaded) = (Some(computed), downloaded);
+        self.start_staged(chunk, Direction::Download);
         self.launched += 1;
         Ok(true)
     }
 
-    /// Posts the next chunk's staged downloads, once its kernel has ended.
-    fn release(&mut self) -> Result<bool> {
-        let chunk = self.released;
-        if chunk == self.launched || !is_complete(&self.flight(chunk).computed)? {
-            return Ok(false);
-        }
-        self.post_staged(chunk, Direction::Download);
-        self.released += 1;
-        Ok(true)
-    }
-
     /// Empties the oldest device slot, once its results have arrived.
-    fn land(&mut self) -> Result<bool> {
-        let Some(oldest) = self.flights.front().filter(|_| self.landed < self.released) else {
+    fn complete(&mut self) -> Result<bool> {
+        let Some(oldest) = self.active.front().filter(|_| self.completed < self.launched) else {
             return Ok(false);
         };
-        if !oldest.staging_has_ended()? || !is_complete(&oldest.downloaded)? {
+        if !(oldest.staging_has_ended()?
+            && is_complete(&oldest.computed)?
+            && is_complete(&oldest.downloaded)?)
+        {
             return Ok(false);
         }
-        for refused in oldest.tickets.iter().map(Ticket::refusals) {
+        for refused in oldest.jobs.iter().filter_map(|job| job.outcome()?.ok()) {
             self.summary.pinning_refused |= refused.pinning;
             self.summary.threads_refused |= refused.threads;
         }
-        self.flights.pop_front();
-        self.landed += 1;
-        self.source.deliver(self.landed - 1).map(|()| true)
+        self.active.pop_front();
+        self.completed += 1;
+        self.source.deliver(self.completed - 1).map(|()| true)
     }
 
-    fn flight(&mut self, chunk: usize) -> &mut Flight<'a> {
-        &mut self.flights[chunk - self.landed]
+    fn active(&mut self, chunk: usize) -> &mut ActiveChunk {
+        &mut self.active[chunk - self.completed]
     }
 
-    fn post_staged(&mut self, chunk: usize, direction: Direction) {
-        let Flight { layout, tickets, .. } = &mut self.flights[chunk - self.landed];
-        for (_, copy) in layout.copies(direction).filter(|(part, _)| part.is_staged()) {
-            let label = self.tracer.label(chunk, &copy, Route::Staged);
-            // SAFETY: the host memory is ours while the flight holds the ticket. The device slot is idle:
-            // its last chunk has landed, or this chunk's work on it has ended.
-            tickets.push(unsafe { self.stager.post(copy, layout.pace(), Urgency::Bulk, label) });
+    /// Downloads follow the chunk's kernel.
+    fn start_staged(&mut self, chunk: usize, direction: Direction) {
+        let ActiveChunk { layout, jobs, computed, .. } = &mut self.active[chunk - self.completed];
+        let mut copies = layout.copies(direction).filter(|(part, _)| part.is_staged()).peekable();
+        if copies.peek().is_none() {
+            return;
         }
+        let (engine, queue) = (&self.stream.device().shared.engine, &self.stream.queue);
+        // A device with one worker has no core for the progress thread.
+        let background =
+            (engine.workers() > 1).then(|| JobBuilder::background(engine, queue.key()));
+        self.summary.threads_refused |= matches!(background, Some(Err(_)));
+        let mut job =
+            background.and_then(Result::ok).unwrap_or_else(|| JobBuilder::blocking(engine));
+        let (workload, urgency) = (layout.workload(), queue.urgency());
+        for (_, copy) in copies {
+            let label = self.tracer.label(chunk, &copy, Route::Staged);
+            job.add(StagedCopy { copy, workload, urgency, label });
+        }
+        // SAFETY: the host memory is ours while the chunk holds the job. The device slot is idle by
+        // then: its last chunk is complete, or this chunk's work on it ends with the fence.
+        let job = ScopedJob(unsafe { job.submit(computed.clone(), None) });
+        job.unpark_at_end();
+        jobs.push(job);
     }
 
     fn queue_direct(&self, chunk: usize, direction: Direction) -> Result<Option<Fence>> {
-        let copies = self.flights[chunk - self.landed].layout.copies(direction);
+        let copies = self.active[chunk - self.completed].layout.copies(direction);
         let copies: Vec<_> = copies.filter(|(part, _)| !part.is_staged()).collect();
         if copies.is_empty() {
             return Ok(None);
@@ -214,9 +217,9 @@ impl<'a> Run<'a> {
                 let route = part.operand.route;
                 let _timer =
                     self.tracer.label(chunk, copy, route).map(|label| label.time_following(stream));
-                // SAFETY: the host memory is ours until the chunk has landed or the lease has drained
+                // SAFETY: the host memory is ours until the chunk is complete or the lease has drained
                 // this queue, and the tracker orders the device's side.
-                unsafe { transfer::enqueue(queue, copy, route, Urgency::Bulk) }
+                unsafe { transfer::enqueue(queue, copy, route, queue.urgency()) }
             })
         });
         queued.map(Some)
@@ -226,7 +229,7 @@ impl<'a> Run<'a> {
 impl Drop for Run<'_> {
     fn drop(&mut self) {
         // A closure that failed may have left work on its chunk on other streams.
-        for chunk in self.landed..self.landed + self.flights.len() {
+        for chunk in self.completed..self.completed + self.active.len() {
             let _ = self
                 .stream
                 .queue
@@ -235,9 +238,9 @@ impl Drop for Run<'_> {
     }
 }
 
-impl Flight<'_> {
+impl ActiveChunk {
     fn staging_has_ended(&self) -> Result<bool> {
-        self.tickets.iter().try_fold(true, |all, ticket| Ok(all && ticket.has_ended()?))
+        self.jobs.iter().try_fold(true, |all, job| Ok(all && job.outcome().transpose()?.is_some()))
     }
 }
 

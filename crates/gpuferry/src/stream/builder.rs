@@ -87,16 +87,19 @@ impl StreamBuilder<'_> {
     /// Makes the stream.
     pub fn build(&self) -> Result<Stream> {
         static MADE: AtomicU64 = AtomicU64::new(0);
-        let traits = StreamTraits { blocking: self.blocking, priority: self.level()? };
+        let traits =
+            StreamTraits { blocking: self.blocking, priority: self.priority.level(self.device)? };
         let numbered = || format!("stream {}", MADE.fetch_add(1, Ordering::Relaxed) + 1);
         let name = self.name.clone().unwrap_or_else(numbered);
         let queue = Queue::new(&self.device.shared.backend, &name, traits, Urgency::of(traits))?;
         Ok(Stream::on(self.device, Arc::new(queue), &name, self.route))
     }
+}
 
+impl Priority {
     /// The driver would clamp a level silently.
-    fn level(&self) -> Result<i32> {
-        match (self.priority, &self.device.info().priority_range) {
+    pub(crate) fn level(self, device: &Device) -> Result<i32> {
+        match (self, &device.info().priority_range) {
             (Priority::High, Some(range)) => Ok(*range.start()),
             // It makes the copies urgent.
             (Priority::High, None) => Ok(-1),

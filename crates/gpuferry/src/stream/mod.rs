@@ -1,20 +1,26 @@
 //! Streams, and the calls that put copies on them.
 
+mod asynchronous;
+mod batch;
 mod builder;
 mod callback;
 mod event;
+mod future;
 mod kinds;
 mod pending;
 mod raw;
 mod scope;
+mod shared_memory;
 
 use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 
+pub use self::batch::Batch;
 pub use self::builder::{Priority, StreamBuilder};
 pub use self::event::Event;
+pub use self::future::{CopyFuture, EventFuture};
 pub use self::kinds::PerThreadStream;
 pub use self::pending::PendingCopy;
 pub use self::raw::RawAccess;
@@ -92,10 +98,7 @@ impl Stream {
     #[track_caller]
     pub fn download<'a, T: Pod>(&self, source: impl Source<'a, T>) -> Result<Vec<T>> {
         let (source, _origin) = (source.endpoint()?, self.attribute());
-        let (len, bytes) = (source.len, byte_size::<T>(source.len)?);
-        let mut values = Vec::<T>::new();
-        values.try_reserve_exact(len).map_err(|_| Error::OutOfHostMemory { requested: bytes })?;
-        pages::advise_huge(values.as_mut_ptr().cast(), bytes);
+        let (len, mut values) = (source.len, unwritten_vec::<T>(source.len)?);
         let destination = Endpoint::writing(&mut values.spare_capacity_mut()[..len]);
         self.plan(&source, &destination)?.into_fresh_pages().run(&self.queue)?;
         // SAFETY: the copy has written `len` elements, and any bytes are a valid `T`.
@@ -106,8 +109,8 @@ impl Stream {
     /// Copies to, from or within the device, after this stream's earlier work. On return the bytes
     /// have arrived and every stream sees them.
     ///
-    /// The lengths must be equal. For a copy that returns at once, see [`scope`](Self::scope)
-    /// and [`start_upload`](Self::start_upload).
+    /// The lengths must be equal. For a copy that returns at once, see [`copy_async`](Self::copy_async),
+    /// [`scope`](Self::scope) and [`start_upload`](Self::start_upload).
     #[track_caller]
     pub fn copy<'a, T: Pod>(
         &self,
@@ -164,6 +167,14 @@ impl Stream {
         let resources = self.device.resources(&self.tag);
         Transfer::plan(source, destination, self.route, self.queue.urgency(), resources)
     }
+}
+
+/// An empty `Vec` with room for `len` elements, on huge pages where the system grants them.
+fn unwritten_vec<T>(len: usize) -> Result<Vec<T>> {
+    let (bytes, mut values) = (byte_size::<T>(len)?, Vec::<T>::new());
+    values.try_reserve_exact(len).map_err(|_| Error::OutOfHostMemory { requested: bytes })?;
+    pages::advise_huge(values.as_mut_ptr().cast(), bytes);
+    Ok(values)
 }
 
 impl fmt::Debug for Stream {

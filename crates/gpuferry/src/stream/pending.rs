@@ -1,19 +1,23 @@
 //! Asynchronous copies that need no scope: of memory that is handed over, or within the device.
 
 use std::fmt;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
 use super::Stream;
+use super::future::{CopyFuture, watch};
 use crate::backend::callback;
 use crate::error::{Error, HandoverError, Result};
 use crate::memory::StableBox;
 use crate::order::Fence;
 use crate::route::CopyReport;
 use crate::trace::record::StreamTag;
+use crate::transfer::engine::Engine;
 use crate::transfer::{Destination, Source};
 
-/// A copy that holds its host buffer, and gives it back at its end. Any thread may poll or wait.
+/// A copy that holds its host buffer, and gives it back at its end. Any thread may poll, wait
+/// or await.
 ///
 /// Dropping this doesn't wait: the copy goes on. Once it has ended, the buffer is dropped by the
 /// next `synchronize`, scope, `trim` or pinned allocation. Forgetting this leaks the buffer.
@@ -24,13 +28,15 @@ pub struct PendingCopy<B> {
     fence: Option<Fence>,
     report: CopyReport,
     tag: StreamTag,
+    engine: Arc<Engine>,
 }
 
 impl Stream {
     /// Takes a host buffer and queues its upload. The lengths must be equal.
     ///
     /// With pinned memory it returns at once, even on a busy stream. With pageable memory it blocks
-    /// as [`copy`](Self::copy) does, and the result is complete.
+    /// as [`copy`](Self::copy) does, and the result is complete. Either way it keeps its place in the
+    /// stream. [`copy_async`](Self::copy_async) gives that up, and never blocks.
     ///
     /// ```
     /// # let gpu = gpuferry::Device::auto()?;
@@ -100,13 +106,14 @@ impl Stream {
         start: impl FnOnce(&mut B) -> Result<(CopyReport, Option<Fence>)>,
     ) -> Result<PendingCopy<B>, HandoverError<B>> {
         let (pool, buffer) = (&self.device.shared.memory, StableBox::new(buffer));
-        pool.tidy();
+        pool.release_unused();
         match buffer.with(start) {
             Ok((report, fence)) => {
                 if let Some(fence) = &fence {
                     pool.keep(vec![fence.clone()], buffer.clone());
                 }
-                Ok(PendingCopy { buffer, fence, report, tag: self.tag.clone() })
+                let (tag, engine) = (self.tag.clone(), self.device.shared.engine.clone());
+                Ok(PendingCopy { buffer, fence, report, tag, engine })
             }
             Err(error) => Err(HandoverError { error, buffer: Some(buffer.take()) }),
         }
@@ -139,6 +146,17 @@ impl<B> PendingCopy<B> {
     /// The route that the copy takes.
     pub fn report(&self) -> CopyReport {
         self.report
+    }
+}
+
+impl<B> IntoFuture for PendingCopy<B> {
+    type Output = Result<B, HandoverError<B>>;
+    type IntoFuture = CopyFuture<B>;
+
+    fn into_future(self) -> CopyFuture<B> {
+        let Self { buffer, fence, report, tag, engine } = self;
+        let job = watch(&engine, fence.as_ref());
+        CopyFuture { operands: Some(buffer), job, fence, report, tag, finish: None }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::fmt;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use bytemuck::Pod;
@@ -116,13 +117,18 @@ impl Device {
         callback::forbid()?;
         let range = ranges::at_pointer::<T>(device_ptr, len)?;
         let mut ends = [range.clone().next(), range.clone().next_back()].into_iter().flatten();
-        if let Some(stray) = ends.find(|&address| !self.shared.backend.may_hold(address)) {
-            let problem = format!(
-                "{stray:#x}, in {} bytes at {device_ptr:#x}, is not this device's memory; check the device, and that the length counts elements",
-                range.len()
-            );
-            return Err(Error::invalid("device pointer", problem));
+        ends.try_for_each(|address| self.check_holds(address, &range)).map(|()| range.start)
+    }
+
+    pub(super) fn check_holds(&self, address: usize, within: &Range<usize>) -> Result<()> {
+        if self.shared.backend.may_hold(address) {
+            return Ok(());
         }
-        Ok(range.start)
+        let problem = format!(
+            "{address:#x}, in {} bytes at {:#x}, is not this device's memory; check the device, and that the length counts elements",
+            within.len(),
+            within.start
+        );
+        Err(Error::invalid("device pointer", problem))
     }
 }

@@ -1,10 +1,12 @@
 //! Chooses a copy's route. The thresholds are where the routes' times cross on an H100.
 #![forbid(unsafe_code)]
 
-use super::RawCopy;
+use std::ops::Range;
+
+use super::raw_copy::RawCopy;
 use crate::backend::{Backend, Direction, HostKind};
 use crate::host::copy::LINE;
-use crate::layout::{Block, Pieces, Side};
+use crate::layout::{Block, Side};
 use crate::order::Urgency;
 use crate::route::{Route, RouteChoice};
 
@@ -45,6 +47,8 @@ pub(super) struct RouteInputs {
 pub(super) enum Waiting {
     Always,
     OnlyIfNeeded,
+    /// The driver's route would hold it up, and staging doesn't.
+    Never,
 }
 
 /// How a route is taken.
@@ -55,6 +59,16 @@ pub(super) enum Strategy {
     Staged,
     /// Staged and repacked.
     StagedAndRepacked,
+}
+
+impl Strategy {
+    pub(super) fn route(self) -> Route {
+        match self {
+            Self::Queued(route) => route,
+            Self::Staged => Route::Staged,
+            Self::StagedAndRepacked => Route::Repacked,
+        }
+    }
 }
 
 #[inline]
@@ -73,13 +87,17 @@ pub(super) fn choose_strategy(
                 Strategy::Staged
             }
         }
-        way => way,
+        Strategy::Queued(Route::Driver) if inputs.waiting == Waiting::Never => Strategy::Staged,
+        strategy => strategy,
     }
 }
 
 #[inline]
 fn best_strategy(backend: &dyn Backend, copy: &RawCopy, inputs: RouteInputs) -> Strategy {
     if copy.direction == Direction::OnDevice {
+        if copy.has_pieces() && inputs.choice != RouteChoice::Driver {
+            return Strategy::Queued(Route::Repacked);
+        }
         return Strategy::Queued(on_device(
             copy.block(),
             inputs.choice,
@@ -90,21 +108,21 @@ fn best_strategy(backend: &dyn Backend, copy: &RawCopy, inputs: RouteInputs) -> 
         // There is nothing to wait for, as with pinned memory.
         return Strategy::Queued(Route::Pinned);
     }
-    if let Some(pieces) = copy.pieces() {
-        return for_pieces(backend, copy, pieces, inputs.choice);
+    if copy.has_pieces() {
+        return for_pieces(backend, copy, inputs);
     }
     let span = copy.host_span();
     let mut kind = backend.own_host_kind(span.start, span.len());
     if kind != HostKind::Pinned {
-        let way = for_pageable(copy, inputs);
+        let strategy = for_pageable(copy, inputs);
         // Asking the driver adds a sixth to a small copy, and here its answer would change no call.
-        if way != Strategy::Queued(Route::Driver) || inputs.waiting == Waiting::OnlyIfNeeded {
+        if strategy != Strategy::Queued(Route::Driver) || inputs.waiting != Waiting::Always {
             kind = backend.host_kind(span.start, span.len());
         }
-        match (kind, way) {
+        match (kind, strategy) {
             (HostKind::Pinned, _) => {}
             (HostKind::Mixed, Strategy::Queued(_)) => return Strategy::Staged,
-            _ => return way,
+            _ => return strategy,
         }
     }
     for_pinned(copy, inputs)
@@ -181,23 +199,25 @@ fn for_pinned(copy: &RawCopy, inputs: RouteInputs) -> Strategy {
 }
 
 #[inline(never)]
-fn for_pieces(
-    backend: &dyn Backend,
-    copy: &RawCopy,
-    pieces: &Pieces,
-    choice: RouteChoice,
-) -> Strategy {
-    let all_are =
-        |kind| pieces.addresses().all(|piece| backend.host_kind(piece.start, piece.len()) == kind);
-    let are_long = copy.bytes() / pieces.addresses().len() >= LEAST_PER_CALL;
+fn for_pieces(backend: &dyn Backend, copy: &RawCopy, inputs: RouteInputs) -> Strategy {
+    let (host, choice) = (copy.host_side(), inputs.choice);
+    let pieces = copy.pieces(host).expect("the device's side has pieces only if the host's has");
+    let all_are = |kind| {
+        let is_of_kind = |run: Range<usize>| backend.host_kind(run.start, run.len()) == kind;
+        pieces.iter().all(|piece| piece.run().is_some_and(is_of_kind))
+    };
+    // Only a queued upload can be taken in stream order, which is worth the calls.
+    let are_worth_calls = copy.bytes() / pieces.iter().len() >= LEAST_PER_CALL
+        || (inputs.waiting == Waiting::Never && host == Side::Source);
     let suit_engine =
-        choice == RouteChoice::Driver || (are_long && suits_engine(copy.block(), NARROW));
+        choice == RouteChoice::Driver || (are_worth_calls && suits_engine(copy.block(), NARROW));
     match choice {
         RouteChoice::Staged => Strategy::Staged,
         RouteChoice::Repacked => Strategy::StagedAndRepacked,
         _ if suit_engine && all_are(HostKind::Pinned) => Strategy::Queued(Route::Pinned),
         RouteChoice::Driver if all_are(HostKind::Pageable) => Strategy::Queued(Route::Driver),
-        _ => by_workers(copy.block(), copy.host_side()),
+        _ if copy.pieces(host.other()).is_some() => Strategy::StagedAndRepacked,
+        _ => by_workers(copy.block(), host),
     }
 }
 

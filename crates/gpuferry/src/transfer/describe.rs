@@ -1,7 +1,7 @@
 //! Describes a copy for a trace.
 #![forbid(unsafe_code)]
 
-use super::RawCopy;
+use super::raw_copy::RawCopy;
 use crate::backend::{Backend, Direction, HostKind};
 use crate::route::Route;
 use crate::trace::record::{Label, StreamTag};
@@ -31,7 +31,7 @@ impl RawCopy {
         (span.bytes, span.copy_bytes, span.route) = (self.bytes(), self.bytes(), Some(route));
         let Some(host) = self.direction.host_side() else { return };
         let is_pinned = route == Route::Pinned
-            || self.pieces().is_none() && {
+            || self.pieces(host).is_none() && {
                 let addresses = self.host_span();
                 backend.host_kind(addresses.start, addresses.len()) == HostKind::Pinned
             };

@@ -31,7 +31,7 @@ enum Form<'a> {
     Strided(&'a ByteLayout),
     #[cfg(feature = "ndarray")]
     Array(Box<ByteLayout>),
-    Pieces(&'a Arc<Pieces>),
+    Pieces(Arc<Pieces>),
 }
 
 impl<'a> Endpoint<'a> {
@@ -40,7 +40,7 @@ impl<'a> Endpoint<'a> {
         Self { address, len, span, form: Form::Flat, on_device: false, tracker: None }
     }
 
-    fn reading<T>(slice: &'a [T]) -> Self {
+    pub(super) fn reading<T>(slice: &'a [T]) -> Self {
         Self::flat::<T>(slice.as_ptr().expose_provenance(), slice.len())
     }
 
@@ -56,7 +56,7 @@ impl<'a> Endpoint<'a> {
         Self { tracker: Some(tracker), ..Self::flat::<T>(address, len) }
     }
 
-    pub(super) fn scattered(pieces: &'a Arc<Pieces>, len: usize) -> Self {
+    pub(super) fn scattered(pieces: Arc<Pieces>, len: usize) -> Self {
         let (span, form) = (0..pieces.bytes(), Form::Pieces(pieces));
         Self { address: 0, len, span, form, on_device: false, tracker: None }
     }
@@ -102,8 +102,8 @@ impl<'a> Endpoint<'a> {
         }
     }
 
-    pub(super) fn pieces(&self) -> Option<&'a Arc<Pieces>> {
-        if let Form::Pieces(pieces) = self.form { Some(pieces) } else { None }
+    pub(super) fn pieces(&self) -> Option<&Arc<Pieces>> {
+        if let Form::Pieces(pieces) = &self.form { Some(pieces) } else { None }
     }
 
     /// The extent of the first axis, if it has one.

@@ -5,6 +5,7 @@ use bytemuck::Pod;
 use ndarray::{ArrayBase, ArrayRef, ArrayView, ArrayViewMut, Data, DataMut, Dimension};
 
 use super::endpoint::{Destination, Endpoint, Source};
+use super::owned::{OwnedDestination, OwnedSource};
 use crate::error::Result;
 use crate::layout::Layout;
 
@@ -33,3 +34,19 @@ array_endpoints!(Source(&Self) by reading:
     ArrayView<'borrow, T, D>, &'borrow ArrayRef<T, D>, &'borrow ArrayBase<S, D> where S: Data);
 array_endpoints!(Destination(&mut Self) by writing:
     ArrayViewMut<'borrow, T, D>, &'borrow mut ArrayRef<T, D>, &'borrow mut ArrayBase<S, D> where S: DataMut);
+
+impl<T: Pod, D: Dimension + 'static, S: Data<Elem = T> + Send + 'static> OwnedSource<T>
+    for ArrayBase<S, D>
+{
+    fn owned_source(&self) -> Result<Endpoint<'_>> {
+        reading(self)
+    }
+}
+
+impl<T: Pod, D: Dimension + 'static, S: DataMut<Elem = T> + Send + 'static> OwnedDestination<T>
+    for ArrayBase<S, D>
+{
+    fn owned_destination(&mut self) -> Result<Endpoint<'_>> {
+        writing(self)
+    }
+}

@@ -36,19 +36,24 @@ pub struct Scatter<'a, T> {
 }
 
 #[derive(Clone)]
-struct Slices {
+pub(super) struct Slices {
     pieces: Arc<Pieces>,
     len: usize,
 }
 
 impl Slices {
-    fn new<T>(slices: impl Iterator<Item = *const [T]>) -> Self {
+    pub(super) fn new<T>(slices: impl Iterator<Item = *const [T]>) -> Self {
         let (mut pieces, mut len) = (Pieces::default(), 0usize);
         for slice in slices {
             pieces.push(slice.expose_provenance(), slice.len() * size_of::<T>());
             len = len.saturating_add(slice.len());
         }
         Self { pieces: Arc::new(pieces), len }
+    }
+
+    /// The caller chooses a lifetime for which the slices are borrowed.
+    pub(super) fn endpoint<'a>(&self) -> Endpoint<'a> {
+        Endpoint::scattered(self.pieces.clone(), self.len)
     }
 }
 
@@ -85,7 +90,7 @@ macro_rules! scattered {
 
         impl<'host, 'borrow: 'host, T: Pod> $side<'host, T> for $name<'borrow, T> {
             fn endpoint(self: $receiver) -> Result<Endpoint<'_>> {
-                Ok(Endpoint::scattered(&self.slices.pieces, self.slices.len))
+                Ok(self.slices.endpoint())
             }
         }
 

@@ -17,13 +17,13 @@ use crate::memory::{DeviceView, DeviceViewMut, PitchedBuffer};
 /// element. Otherwise that side holds the elements in row-major order.
 #[derive(Clone, Copy, Debug)]
 pub struct Strided<M, T> {
-    memory: M,
-    layout: Layout<T>,
+    pub(super) memory: M,
+    pub(super) layout: Layout<T>,
 }
 
 impl<T> Layout<T> {
     /// Lays this over flat memory: a reference to a slice or a buffer, a view, or a
-    /// [`Lent`](crate::Lent). The copy checks that it fits.
+    /// [`Lent`](crate::Lent); or for a future, over owned memory. The copy checks that it fits.
     pub fn over<M>(self, memory: M) -> Strided<M, T> {
         Strided { memory, layout: self }
     }
@@ -33,6 +33,11 @@ impl<M, T> Strided<M, T> {
     /// Where its elements lie.
     pub fn layout(&self) -> Layout<T> {
         self.layout
+    }
+
+    /// The memory that it was laid over.
+    pub fn into_inner(self) -> M {
+        self.memory
     }
 }
 

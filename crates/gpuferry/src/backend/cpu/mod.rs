@@ -27,7 +27,7 @@ use self::thread::Mark;
 use super::pinned_ranges::PinnedRanges;
 use super::{
     Access, Argument, Backend, Callback, Code, Declare, Direction, EventHandle, Function, HostKind,
-    Invocation, ModuleHandle, NEEDS_GPU, Pattern, SharedBackend, StreamHandle, StreamTraits,
+    Invocation, ModuleHandle, NEEDS_GPU, Pattern, Run, SharedBackend, StreamHandle, StreamTraits,
     callback,
 };
 use crate::error::{Error, Result};
@@ -83,7 +83,7 @@ impl Cpu {
             urgent_streams: AtomicUsize::new(0),
             next_event: AtomicUsize::new(1),
             events: Mutex::default(),
-            pinned: PinnedRanges::default(),
+            pinned: PinnedRanges::new(),
             pin_limit,
             can_repack: true,
         }
@@ -356,6 +356,20 @@ impl Backend for Cpu {
         }
         // SAFETY: the caller's promise.
         unsafe { self.push_copy(direction, *block, stream) }.map(|()| true)
+    }
+
+    unsafe fn copy_runs(&self, runs: &[Run], stream: StreamHandle) -> Result<()> {
+        let runs = runs.to_vec();
+        self.push_work(stream, &|| "a copy on the device".into(), move |declare| {
+            runs.into_iter().try_for_each(|Run { addresses: [source, destination], bytes }| {
+                declare(span(source, bytes), Access::Read)?;
+                declare(span(destination, bytes), Access::Write)?;
+                let block = Block::flat(source, destination, bytes);
+                // SAFETY: the caller keeps both sides valid and undisturbed until this has run.
+                unsafe { host::copy::block(&block, StorePolicy::Plain) };
+                Ok(())
+            })
+        })
     }
 
     unsafe fn fill(

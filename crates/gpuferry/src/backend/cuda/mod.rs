@@ -26,11 +26,17 @@ use self::driver::call;
 use super::pinned_ranges::PinnedRanges;
 use super::{
     Access, Backend, Callback, Code, Direction, EventHandle, Function, HostKind, Invocation,
-    ModuleHandle, Pattern, SharedBackend, StreamHandle, StreamTraits,
+    ModuleHandle, Pattern, Run, SharedBackend, StreamHandle, StreamTraits,
 };
 use crate::error::{Error, Result};
 use crate::info::DeviceInfo;
 use crate::layout::Block;
+
+/// Memory is pinned for all GPUs at once, so they share what is known about it.
+static PINNED: PinnedRanges = PinnedRanges::new();
+/// Keeps host memory mapped between a look at it and the launch of a kernel that uses it. From then
+/// on, unregistering waits for the kernel.
+static UNPINNING: RwLock<()> = RwLock::new(());
 
 /// The backend of a GPU. There is one for each, and it lives as long as the process, since the
 /// driver may not be called once the process is exiting.
@@ -46,16 +52,13 @@ pub(crate) fn open(ordinal: usize) -> Result<SharedBackend> {
     let allocator =
         context.enter().and_then(|_current| Allocator::new(&context, info.total_memory))?;
     // Loading may wait for the whole GPU, which no copy may do.
-    let repack_kernel = context.enter().and_then(|_current| repack::load(&context));
-    let (pinned, unpinning, urgent_streams) = Default::default();
+    let repack_kernels = context.enter().and_then(|_current| repack::load(&context));
     let backend = Arc::new(Cuda {
         context,
         info,
         allocator,
-        repack_kernel,
-        pinned,
-        unpinning,
-        urgent_streams,
+        repack_kernels,
+        urgent_streams: AtomicUsize::new(0),
     });
     Ok(open.entry(ordinal).or_insert(backend).clone())
 }
@@ -70,11 +73,7 @@ struct Cuda {
     info: DeviceInfo,
     allocator: Allocator,
     /// A driver that can't compile PTX still serves every other route.
-    repack_kernel: Result<table::Handle>,
-    pinned: PinnedRanges,
-    /// Keeps host memory mapped between a look at it and the launch of a kernel that uses it.
-    /// From then on, unregistering waits for the kernel.
-    unpinning: RwLock<()>,
+    repack_kernels: Result<repack::Kernels>,
     urgent_streams: AtomicUsize,
 }
 
@@ -263,19 +262,19 @@ impl Backend for Cuda {
             Err(Error::Driver { description, .. }) => {
                 Err(Error::PinningRefused { requested: bytes, reason: description })
             }
-            other => other.map(|()| self.pinned.insert(address, bytes)),
+            other => other.map(|()| PINNED.insert(address, bytes)),
         }
     }
 
     fn unregister(&self, address: usize) {
-        self.pinned.remove(address);
-        let _unpinning = self.unpinning.write();
+        PINNED.remove(address);
+        let _unpinning = UNPINNING.write();
         // SAFETY: the address is only looked up, and the memory stays mapped.
         let _ = unsafe { in_context!(self, cuMemHostUnregister(address)) };
     }
 
     fn own_host_kind(&self, address: usize, bytes: usize) -> HostKind {
-        self.pinned.kind(address, bytes)
+        PINNED.kind(address, bytes)
     }
 
     fn host_kind(&self, address: usize, bytes: usize) -> HostKind {
@@ -293,7 +292,7 @@ impl Backend for Cuda {
     }
 
     fn can_repack(&self) -> bool {
-        self.repack_kernel.is_ok()
+        self.repack_kernels.is_ok()
     }
 
     unsafe fn repack(
@@ -303,8 +302,8 @@ impl Backend for Cuda {
         stream: StreamHandle,
     ) -> Result<bool> {
         let (driver, _current) = (self.context.driver, self.context.enter()?);
-        let (kernel, mut mapped) = (self.repack_kernel.clone()?, *block);
-        let _stays_mapped = direction.host_side().map(|_| self.unpinning.read());
+        let (kernel, mut mapped) = (self.repack_kernels.clone()?.repack, *block);
+        let _stays_mapped = direction.host_side().map(|_| UNPINNING.read());
         if let Some(host) = direction.host_side() {
             let span = block.span(host);
             let Some(start) = pointers::mapping_of(driver, span.clone()) else { return Ok(false) };
@@ -312,6 +311,12 @@ impl Backend for Cuda {
         }
         // SAFETY: the caller's promise, and host memory is mapped.
         unsafe { repack::launch(driver, kernel, direction, &mapped, stream.0) }.map(|()| true)
+    }
+
+    unsafe fn copy_runs(&self, runs: &[Run], stream: StreamHandle) -> Result<()> {
+        let (kernel, _current) = (self.repack_kernels.clone()?.copy_runs, self.context.enter()?);
+        // SAFETY: the caller's promise.
+        unsafe { repack::launch_runs(self.context.driver, kernel, runs, stream.0) }
     }
 
     unsafe fn fill(

@@ -1,4 +1,4 @@
-// Copies between any two layouts. After a change, run scripts/build-ptx.
+// Copies between any two layouts, and many runs at once. After a change, run scripts/build-ptx.
 
 using u64 = unsigned long long;
 
@@ -37,4 +37,30 @@ extern "C" __global__ void repack(const Description copy) {
         case 2: return move_words<unsigned short>(copy);
         default: return move_words<unsigned char>(copy);
     }
+}
+
+// As `Run` in backend/mod.rs, and `RUNS_PER_LAUNCH` in repack.rs.
+struct Run {
+    u64 source, destination, bytes;
+};
+struct Runs {
+    Run runs[160];
+};
+
+template <typename Word>
+__device__ void move_run(const Run run) {
+    const u64 threads = u64(gridDim.x) * blockDim.x, words = run.bytes / sizeof(Word);
+#pragma unroll 1
+    for (u64 word = u64(blockIdx.x) * blockDim.x + threadIdx.x; word < words; word += threads) {
+        ((Word*)run.destination)[word] = ((const Word*)run.source)[word];
+    }
+}
+
+// Each row of the grid takes one run, in the widest words that its numbers allow.
+extern "C" __global__ void copy_runs(const Runs table) {
+    const Run run = table.runs[blockIdx.y];
+    const u64 bits = run.source | run.destination | run.bytes;
+    if (bits % 16 == 0) return move_run<uint4>(run);
+    if (bits % 4 == 0) return move_run<unsigned int>(run);
+    move_run<unsigned char>(run);
 }

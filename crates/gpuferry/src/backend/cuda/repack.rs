@@ -1,11 +1,13 @@
-//! The kernel that copies between any two layouts. The caller makes the context current.
+//! The kernels that copy between any two layouts, and many runs at once. The caller makes the context current.
+
+use std::ffi::CStr;
 
 use bytemuck::{Pod, Zeroable};
 
 use super::code;
 use super::context::Context;
 use super::table::{Driver, Handle};
-use crate::backend::{Argument, Code, Direction, Invocation};
+use crate::backend::{Argument, Code, Direction, Invocation, Run};
 use crate::error::{Error, Result};
 use crate::layout::{Block, MOST_AXES};
 
@@ -16,6 +18,17 @@ const THREADS: usize = 256;
 const MOST_BLOCKS: usize = 1 << 14;
 /// Enough to fill the link, which leaves most of the GPU to other kernels.
 const MOST_BLOCKS_OVER_THE_LINK: usize = 256;
+/// As in `repack.cu`. They fill most of the 4 KiB that a kernel's arguments may have.
+const RUNS_PER_LAUNCH: usize = 160;
+/// Each thread of `copy_runs` then moves a few words, or more in a long run.
+const BYTES_PER_BLOCK: usize = 16 << 10;
+const MOST_BLOCKS_PER_RUN: usize = 64;
+
+#[derive(Clone, Copy)]
+pub(super) struct Kernels {
+    pub(super) repack: Handle,
+    pub(super) copy_runs: Handle,
+}
 
 /// As in `repack.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -29,14 +42,42 @@ struct Description {
     axes: [[isize; 3]; MOST_AXES + 1],
 }
 
-/// The kernel stays loaded as long as the process.
-pub(super) fn load(context: &Context) -> Result<Handle> {
+/// They stay loaded as long as the process.
+pub(super) fn load(context: &Context) -> Result<Kernels> {
     // SAFETY: it is text that ends in a NUL.
     let module = unsafe { code::load(context.driver, PTX.as_bytes()) }?;
-    match code::function(context, module, c"repack")?.map(|function| function.code) {
+    let kernel = |name: &CStr| match code::function(context, module, name)?.map(|found| found.code)
+    {
         Some(Code::Gpu(kernel)) => Ok(kernel),
-        _ => Err(Error::NoSuchKernel { name: "repack".into(), available: Vec::new() }),
-    }
+        _ => {
+            Err(Error::NoSuchKernel { name: name.to_string_lossy().into(), available: Vec::new() })
+        }
+    };
+    Ok(Kernels { repack: kernel(c"repack")?, copy_runs: kernel(c"copy_runs")? })
+}
+
+/// # Safety
+/// As for [`Backend::copy_runs`](crate::backend::Backend::copy_runs).
+pub(super) unsafe fn launch_runs(
+    driver: &Driver,
+    kernel: Handle,
+    runs: &[Run],
+    stream: Handle,
+) -> Result<()> {
+    runs.chunks(RUNS_PER_LAUNCH).try_for_each(|runs| {
+        let mut table = bytemuck::cast_slice(runs).to_vec();
+        table.resize(RUNS_PER_LAUNCH * size_of::<Run>(), 0);
+        let longest = runs.iter().fold(1, |longest, run| run.bytes.max(longest));
+        let blocks = longest.div_ceil(BYTES_PER_BLOCK).min(MOST_BLOCKS_PER_RUN);
+        let invocation = Invocation {
+            grid: [blocks as u32, runs.len() as u32, 1],
+            block: [THREADS as u32, 1, 1],
+            shared_bytes: 0,
+            arguments: vec![Argument::Value(table)],
+        };
+        // SAFETY: the caller's promise, and the kernel moves just these runs.
+        unsafe { code::launch(driver, kernel, &invocation, stream) }
+    })
 }
 
 /// # Safety

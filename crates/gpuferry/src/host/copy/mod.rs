@@ -2,6 +2,7 @@
 
 mod blocks;
 mod lines;
+mod pack;
 mod rows;
 #[cfg(target_arch = "x86_64")]
 mod shuffle;

@@ -45,8 +45,8 @@ impl Tuner {
         self.rates[self.current] = [rate, self.rates[self.current][0]];
         self.trials += 1;
 
-        let [cached, streaming] = self.rates.map(|[last, before]| last.max(before));
-        let winner = usize::from(streaming > cached);
+        let [cached, non_temporal] = self.rates.map(|[last, before]| last.max(before));
+        let winner = usize::from(non_temporal > cached);
         self.current = match self.trials {
             ..4 => self.trials % 2,
             trials if trials.is_multiple_of(RETRY_EVERY) => 1 - winner,

@@ -1,15 +1,8 @@
 //! Staging under limits that only a made-up device can impose.
 
-use std::cell::Cell;
-
 use crate::backend::cpu;
 use crate::made_up::{MIB, device, random};
 use crate::{Error, Pipeline, Route};
-
-thread_local! {
-    /// The stack of the workers that this thread starts.
-    pub(super) static WORKER_STACK: Cell<usize> = const { Cell::new(2 * MIB) };
-}
 
 #[test]
 fn refused_pinning_is_reported_and_costs_no_bytes() {
@@ -39,19 +32,4 @@ fn idle_pinned_memory_gives_way_to_the_systems_limit() {
     let device = device(cpu::describe(), 10 * MIB, 1);
     drop(device.pinned_zeros::<u8>(8 * MIB).unwrap());
     assert_eq!(device.pinned_zeros::<u8>(4 * MIB).unwrap().len(), 4 * MIB);
-}
-
-#[test]
-fn a_worker_that_cannot_start_is_reported_and_tried_again() {
-    let (device, mut values) = (device(cpu::describe(), usize::MAX, 2), random(9 * MIB));
-    let (stream, mut buffer) = (device.stream().unwrap(), device.zeros(values.len()).unwrap());
-    for (stack, is_refused) in [(1 << 60, device.workers() > 1), (2 * MIB, false)] {
-        WORKER_STACK.set(stack);
-        values.reverse();
-        let report = stream.copy(&values, &mut buffer).unwrap();
-        let summary = Pipeline::new(&device).in_place(&mut values).run(|_| Ok(())).unwrap();
-        assert_eq!([report.threads_refused, summary.threads_refused], [is_refused; 2]);
-        assert!(stream.download(&buffer).unwrap() == values);
-    }
-    assert_eq!(device.memory_stats().staging_refusals > 0, device.workers() > 1);
 }

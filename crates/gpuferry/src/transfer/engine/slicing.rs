@@ -5,32 +5,32 @@ use crate::backend::Direction;
 use crate::host::copy::{LINE, StorePolicy};
 use crate::host::pages::HUGE_PAGE;
 use crate::order::Urgency;
-use crate::transfer::RawCopy;
+use crate::transfer::raw_copy::RawCopy;
 
 /// Nothing overlaps a lone copy's first and last slice, so it wants at least this many.
 const FEWEST_SLICES: usize = 8;
 const SHORTEST_SLICE: usize = 512 << 10;
-/// Each slice of an urgent copy may have to wait for a gap in the bulk.
+/// Each slice of an urgent copy may have to wait for a preemption point of the bulk.
 const SHORTEST_URGENT_SLICE: usize = 2 << 20;
-const PIECE: usize = 128 << 10;
+const PORTION: usize = 128 << 10;
 const MOST_EFFORT: usize = 8;
 /// About what a thread copies in the time that it takes to wake.
 const LEAST_PER_THREAD: usize = 256 << 10;
 /// A smaller download fits the cache, where the caller is likely to want it.
-const LEAST_STREAMED: usize = 4 << 20;
+const LEAST_NON_TEMPORAL: usize = 4 << 20;
 /// The driver reads a smaller upload itself, to send it with its commands.
-const LEAST_STREAMED_UPLOAD: usize = 32 << 10;
+const LEAST_NON_TEMPORAL_UPLOAD: usize = 32 << 10;
 /// A smaller copy is done before a second thread would be up.
 const LEAST_SHARED: usize = 1 << 20;
 /// Cached stores can pay only once the workers are ahead of the link, which takes this many of them
 /// and this long.
 const FEWEST_FOR_CACHED: usize = 8;
-const LONGEST_STREAMED_UPLOAD: usize = 64 << 20;
+const LONGEST_NON_TEMPORAL_UPLOAD: usize = 64 << 20;
 /// Nothing pushes an upload's end out of the workers' own caches, where the device reads at a third
-/// of its rate. So this much is streamed in any case.
-const STREAMED_TAIL: usize = 12 << 20;
+/// of its rate. So this much gets non-temporal stores in any case.
+const NON_TEMPORAL_TAIL: usize = 12 << 20;
 
-/// The inputs of a staged copy.
+/// What else goes on around a staged copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Workload {
     /// Nothing hides its start and its end.
@@ -47,32 +47,32 @@ pub(super) struct Slicing {
     /// How many workers join the waiting thread.
     pub(super) helpers: usize,
     /// What one thread copies at a time.
-    pub(super) piece_bytes: usize,
+    pub(super) portion_bytes: usize,
     /// What the device copies at a time.
-    slice_bytes: usize,
+    pub(super) slice_bytes: usize,
     /// How much shorter the first slice is.
     phase: usize,
     total: usize,
-    pub(super) pace: Workload,
-    /// How the host copies up to `streamed_from`. `None` leaves it to the tuner.
+    pub(super) workload: Workload,
+    /// How the host copies up to `non_temporal_from`. `None` leaves it to the tuner.
     stores: Option<StorePolicy>,
-    streamed_from: usize,
+    non_temporal_from: usize,
 }
 
 impl Slicing {
     /// `slot_bytes` is a power of two.
     pub(super) fn new(
         copy: &RawCopy,
-        pace: Workload,
+        workload: Workload,
         urgency: Urgency,
         workers: usize,
         slot_bytes: usize,
     ) -> Self {
         let (bytes, effort, host_address) = (copy.bytes(), effort(copy), copy.flat_host_address());
         // Threads that touch one fresh huge page would each clear it, so each takes whole ones.
-        let by_huge_pages = pace == Workload::FreshPages && bytes >= 4 * HUGE_PAGE;
-        let piece_bytes = if by_huge_pages { HUGE_PAGE } else { PIECE / effort };
-        let slice_bytes = match pace {
+        let by_huge_pages = workload == Workload::FreshPages && bytes >= 4 * HUGE_PAGE;
+        let portion_bytes = if by_huge_pages { HUGE_PAGE } else { PORTION / effort };
+        let slice_bytes = match workload {
             Workload::Pipelined { .. } => slot_bytes,
             _ => (bytes / FEWEST_SLICES)
                 .next_power_of_two()
@@ -81,7 +81,7 @@ impl Slicing {
                 } else {
                     SHORTEST_SLICE
                 })
-                .max(piece_bytes)
+                .max(portion_bytes)
                 .min(slot_bytes),
         };
         // Each part of a row would take a call of its own.
@@ -89,31 +89,31 @@ impl Slicing {
         let granule = if by_huge_pages { 1 } else { on_device.granule(slice_bytes) };
         let slice_bytes = slice_bytes / granule * granule;
         let work = bytes.saturating_mul(effort);
-        let crew = match pace {
+        let threads = match workload {
             Workload::Pipelined { .. } => workers,
             _ if work < LEAST_SHARED => 1,
-            _ => (work / piece_bytes.max(LEAST_PER_THREAD)).min(workers),
+            _ => (work / portion_bytes.max(LEAST_PER_THREAD)).min(workers),
         };
-        let (before, rest) = match pace {
+        let (before, rest) = match workload {
             Workload::Pipelined { before, after, .. } => (before, after.saturating_add(bytes)),
             _ => (0, bytes),
         };
-        let (stores, streamed_from) = match (copy.direction, pace) {
+        let (stores, non_temporal_from) = match (copy.direction, workload) {
             // Clearing a page has just brought it into the cache.
             (Direction::Download, Workload::FreshPages) => (Some(StorePolicy::Plain), bytes),
-            (Direction::Download, Workload::Single) if bytes < LEAST_STREAMED => {
+            (Direction::Download, Workload::Single) if bytes < LEAST_NON_TEMPORAL => {
                 (Some(StorePolicy::Plain), bytes)
             }
-            (Direction::Upload, _) if bytes < LEAST_STREAMED_UPLOAD => {
+            (Direction::Upload, _) if bytes < LEAST_NON_TEMPORAL_UPLOAD => {
                 (Some(StorePolicy::Plain), bytes)
             }
             // Packing has rates of its own, which would mislead the tuner.
             (Direction::Upload, _) if host_address.is_none() => (None, 0),
             (Direction::Upload, _)
-                if crew >= FEWEST_FOR_CACHED
-                    && before.saturating_add(rest) > LONGEST_STREAMED_UPLOAD =>
+                if threads >= FEWEST_FOR_CACHED
+                    && before.saturating_add(rest) > LONGEST_NON_TEMPORAL_UPLOAD =>
             {
-                (None, rest.saturating_sub(STREAMED_TAIL))
+                (None, rest.saturating_sub(NON_TEMPORAL_TAIL))
             }
             _ => (None, 0),
         };
@@ -122,20 +122,20 @@ impl Slicing {
             .map_or(0, |address| address % HUGE_PAGE.min(slice_bytes));
         Self {
             urgency,
-            pace,
-            helpers: crew - 1,
-            piece_bytes,
+            workload,
+            helpers: threads - 1,
+            portion_bytes,
             slice_bytes,
             phase,
             total: bytes,
             stores,
-            streamed_from,
+            non_temporal_from,
         }
     }
 
     /// How the host copies the slice that starts at `offset`, or `None` for the tuner's choice.
     pub(super) fn stores(&self, offset: usize) -> Option<StorePolicy> {
-        if offset < self.streamed_from { self.stores } else { Some(StorePolicy::NonTemporal) }
+        if offset < self.non_temporal_from { self.stores } else { Some(StorePolicy::NonTemporal) }
     }
 
     /// Where the slice that starts at `offset` ends.

@@ -1,0 +1,68 @@
+//! Any array that a copy can take: a NumPy array, a `DeviceArray` or a `View`.
+
+use std::borrow::Cow;
+
+use gpuferry::{DeviceBuffer, RawArray};
+use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+
+use crate::array::DeviceArray;
+use crate::error::{Result, bad_argument};
+use crate::package::package;
+use crate::view::{View, in_byte_order};
+
+pub(crate) type Operand<'py> = Bound<'py, PyAny>;
+
+/// They are valid while the array is referenced.
+pub(crate) fn elements_of<'a>(array: &'a Operand<'_>) -> Result<Cow<'a, RawArray>> {
+    if let Ok(ours) = array.cast_exact::<DeviceArray>() {
+        ours.get().storage.buffer()?;
+        return Ok(Cow::Borrowed(&ours.get().elements));
+    }
+    if let Ok(view) = array.cast_exact::<View>() {
+        return Ok(Cow::Borrowed(&view.get().elements));
+    }
+    let array = array.cast::<PyUntypedArray>().map_err(PyErr::from)?;
+    // SAFETY: the object is an array, and only its pointer is read.
+    let (address, dtype) = (unsafe { (*array.as_array_ptr()).fields.data }, array.dtype());
+    let elements = RawArray::on_host(address.expose_provenance(), array.shape(), dtype.itemsize());
+    in_byte_order(elements.with_byte_strides(array.strides())?, &dtype).map(Cow::Owned)
+}
+
+fn dtype_of<'py>(array: &Operand<'py>) -> Result<Bound<'py, PyArrayDescr>> {
+    Ok(if let Ok(ours) = array.cast_exact::<DeviceArray>() {
+        ours.get().dtype.bind(array.py()).clone()
+    } else if let Ok(view) = array.cast_exact::<View>() {
+        view.get().dtype.bind(array.py()).clone()
+    } else {
+        array.cast::<PyUntypedArray>().map_err(PyErr::from)?.dtype()
+    })
+}
+
+/// Its type in native byte order. It refuses any type but booleans and numbers.
+pub(crate) fn native_dtype_of<'py>(array: &Operand<'py>) -> Result<Bound<'py, PyArrayDescr>> {
+    let (py, dtype) = (array.py(), dtype_of(array)?);
+    if b"biufc".contains(&dtype.kind()) && dtype.is_native_byteorder() != Some(false) {
+        return Ok(dtype);
+    }
+    Ok(package(py)?.native_dtype.bind(py).call1((dtype,))?.cast_into().map_err(PyErr::from)?)
+}
+
+/// The buffers of those that are `DeviceArray`s.
+pub(crate) fn buffers_of<'a>(arrays: &'a [Operand<'_>]) -> Result<Vec<&'a DeviceBuffer<u8>>> {
+    let ours = arrays.iter().filter_map(|array| array.cast_exact::<DeviceArray>().ok());
+    let mut buffers = ours.map(|ours| ours.get().storage.buffer()).collect::<Result<Vec<_>>>()?;
+    buffers.dedup_by_key(|buffer| buffer.device_ptr());
+    Ok(buffers)
+}
+
+/// `count` rows of a device array, from `first` on.
+#[pyfunction]
+pub(crate) fn rows_of(array: &Operand<'_>, first: usize, count: usize) -> Result<View> {
+    let Some(elements) = elements_of(array)?.rows(first, count).filter(RawArray::is_on_device)
+    else {
+        return Err(bad_argument(format!("{array} has no rows on the device")));
+    };
+    let (dtype, _owner) = (dtype_of(array)?.unbind(), array.clone().unbind());
+    Ok(View { elements, dtype, writable: false, _owner })
+}

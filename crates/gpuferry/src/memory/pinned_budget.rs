@@ -1,0 +1,137 @@
+//! A limit on pinned host memory, which several devices may share. Unpinning stalls until the GPU
+//! is idle, so blocks are kept for reuse until the budget needs their room or the user trims.
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+
+use super::pinned_range::PinnedRange;
+use crate::error::{Error, Result};
+
+/// An idle block serves a request that is smaller by at most this share.
+const SLACK_SHARE: usize = 8;
+
+pub(crate) struct PinnedBudget {
+    limit: usize,
+    /// Buffers never get this much of the limit. Staging may take more while there is room.
+    staging_reserve: usize,
+    /// Never held across a slow call, so that giving a block back never waits.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    in_use: usize,
+    staging: usize,
+    /// The longest idle first.
+    idle: Vec<IdleBlock>,
+}
+
+pub(super) struct IdleBlock {
+    pub(super) range: PinnedRange,
+    /// Identifies the pool that it came from, which alone may reuse it.
+    pub(super) pool: usize,
+    /// A user's memory only waits here to be unpinned.
+    pub(super) reusable: bool,
+}
+
+/// The bytes of one staging slot, which go back to the budget when this is dropped.
+pub(crate) struct StagingShare {
+    budget: Arc<PinnedBudget>,
+    bytes: usize,
+    device_total: Arc<AtomicUsize>,
+}
+
+impl State {
+    fn idle_bytes(&self, is_counted: impl Fn(&IdleBlock) -> bool) -> usize {
+        self.idle.iter().filter(|idle| is_counted(idle)).map(|idle| idle.range.len()).sum()
+    }
+}
+
+impl PinnedBudget {
+    pub(crate) fn new(limit: usize, staging_reserve: usize) -> Arc<Self> {
+        Arc::new(Self { limit, staging_reserve, state: Mutex::default() })
+    }
+
+    pub(crate) fn limit(&self) -> usize {
+        self.limit
+    }
+
+    pub(crate) fn staging_reserve(&self) -> usize {
+        self.staging_reserve
+    }
+
+    /// `None` if there is no room. `device_total` counts the bytes too.
+    pub(crate) fn share_for_staging(
+        self: &Arc<Self>,
+        bytes: usize,
+        device_total: &Arc<AtomicUsize>,
+    ) -> Option<StagingShare> {
+        let mut state = self.state.lock();
+        let room = self.limit - state.in_use - state.idle_bytes(|_| true) - state.staging;
+        if self.staging_reserve == 0 || bytes > room {
+            return None;
+        }
+        state.staging += bytes;
+        device_total.fetch_add(bytes, Ordering::Relaxed);
+        Some(StagingShare { budget: self.clone(), bytes, device_total: device_total.clone() })
+    }
+
+    /// Counts `size` more bytes as in use, and returns the idle blocks that have to go for that.
+    pub(super) fn reserve(&self, size: usize) -> Result<Vec<IdleBlock>> {
+        let mut state = self.state.lock();
+        let (limit, in_use) = (self.limit - state.staging.max(self.staging_reserve), state.in_use);
+        let Some(room) = (limit - in_use).checked_sub(size) else {
+            return Err(Error::PinnedBudgetExceeded { requested: size, in_use, limit });
+        };
+        let mut idle = state.idle_bytes(|_| true);
+        let evicted = state.idle.iter().take_while(|block| {
+            let over = idle > room;
+            idle -= block.range.len();
+            over
+        });
+        let count = evicted.count();
+        state.in_use += size;
+        Ok(state.idle.drain(..count).collect())
+    }
+
+    pub(super) fn unreserve(&self, size: usize) {
+        self.state.lock().in_use -= size;
+    }
+
+    /// The pool's idle block that fits best, which then counts as in use.
+    pub(super) fn reuse(&self, pool: usize, size: usize) -> Option<PinnedRange> {
+        let (mut state, sizes) = (self.state.lock(), size..=size + size / SLACK_SHARE);
+        let fitting = state.idle.iter().enumerate().filter(|(_, idle)| {
+            idle.reusable && idle.pool == pool && sizes.contains(&idle.range.len())
+        });
+        let (index, _) = fitting.min_by_key(|(_, idle)| idle.range.len())?;
+        let block = state.idle.remove(index).range;
+        state.in_use += block.len();
+        Some(block)
+    }
+
+    pub(super) fn set_aside(&self, idle: IdleBlock) {
+        let mut state = self.state.lock();
+        state.in_use -= idle.range.len();
+        state.idle.push(idle);
+    }
+
+    /// Dropping the result unpins the blocks.
+    pub(super) fn take_idle(&self, pool: usize) -> Vec<IdleBlock> {
+        self.state.lock().idle.extract_if(.., |idle| idle.pool == pool).collect()
+    }
+
+    pub(super) fn idle_bytes(&self, pool: usize) -> usize {
+        self.state.lock().idle_bytes(|idle| idle.pool == pool)
+    }
+}
+
+impl Drop for StagingShare {
+    fn drop(&mut self) {
+        self.budget.state.lock().staging -= self.bytes;
+        self.device_total.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,120 @@
+//! Puts a job together. Nothing runs until it is submitted, and submitting can't fail.
+
+use std::sync::Arc;
+use std::thread::Thread;
+
+use super::device_engine::Engine;
+use super::handle::Job;
+use super::job::{Client, RunningJob};
+use super::plan::{Plan, Scratch};
+use super::scheduler::Work;
+use super::slicing::{Slicing, Workload};
+use crate::backend::StreamKey;
+use crate::error::{Error, Result};
+use crate::memory::DevicePool;
+use crate::order::{Fence, Urgency};
+use crate::route::Route;
+use crate::trace::record::Label;
+use crate::transfer::raw_copy::RawCopy;
+
+pub(crate) struct JobBuilder<'a> {
+    engine: &'a Arc<Engine>,
+    plans: Vec<Arc<Plan>>,
+    job: Arc<RunningJob>,
+    progress_thread: Option<Thread>,
+}
+
+/// A copy of at least one byte that goes through the slots.
+pub(crate) struct StagedCopy {
+    pub(crate) copy: RawCopy,
+    pub(crate) workload: Workload,
+    pub(crate) urgency: Urgency,
+    pub(crate) label: Option<Box<Label>>,
+}
+
+impl<'a> JobBuilder<'a> {
+    /// A job that advances only while a thread waits for it.
+    pub(crate) fn blocking(engine: &'a Arc<Engine>) -> Self {
+        let job = RunningJob::new(Client::Thread(std::thread::current().id()), None);
+        Self { engine, plans: Vec::new(), job, progress_thread: None }
+    }
+
+    /// A job that the progress thread advances while no other thread does.
+    pub(crate) fn background(engine: &'a Arc<Engine>, stream: StreamKey) -> Result<Self> {
+        let (entry, thread) = engine.begin_background_job()?;
+        let job = RunningJob::new(Client::Stream(stream), Some(entry));
+        Ok(Self { engine, plans: Vec::new(), job, progress_thread: Some(thread) })
+    }
+
+    pub(crate) fn is_in_background(&self) -> bool {
+        self.job.is_in_background()
+    }
+
+    pub(crate) fn has_copies(&self) -> bool {
+        !self.plans.is_empty()
+    }
+
+    /// Has the job drop `operands` at its end, on any thread. That drop must run no user's code.
+    pub(crate) fn keep(&self, operands: impl Send + 'static) {
+        self.job.keep(Box::new(operands));
+    }
+
+    /// Adds a copy whose device stage is plain DMA.
+    pub(crate) fn add(&mut self, staged: StagedCopy) {
+        let slicing = self.slicing(&staged.copy, &staged);
+        self.push(staged, slicing, None);
+    }
+
+    /// Adds a copy that crosses the link in the host's order, with a kernel between scratch memory
+    /// and the bytes' places. If `pool` has no room for that, it does without. Returns the route.
+    pub(crate) fn add_repacked(
+        &mut self,
+        mut staged: StagedCopy,
+        pool: &Arc<DevicePool>,
+    ) -> Result<Route> {
+        let copy = staged.copy.in_host_order();
+        let slicing = self.slicing(&copy, &staged);
+        match Scratch::new(pool, copy.bytes(), slicing.slice_bytes) {
+            Err(Error::OutOfDeviceMemory { .. }) => {
+                staged.label.iter_mut().for_each(|label| label.span.route = Some(Route::Staged));
+                self.add(staged);
+                Ok(Route::Staged)
+            }
+            scratch => {
+                self.push(StagedCopy { copy, ..staged }, slicing, Some(scratch?));
+                Ok(Route::Repacked)
+            }
+        }
+    }
+
+    fn slicing(&self, copy: &RawCopy, staged: &StagedCopy) -> Slicing {
+        let slot_bytes = self.engine.scheduler.slot_allocator.slot_bytes;
+        Slicing::new(copy, staged.workload, staged.urgency, self.engine.workers(), slot_bytes)
+    }
+
+    fn push(&mut self, staged: StagedCopy, slicing: Slicing, scratch: Option<Scratch>) {
+        let StagedCopy { copy, label, .. } = staged;
+        self.plans.push(Arc::new(Plan { copy, slicing, scratch, label, job: self.job.clone() }));
+    }
+
+    /// The copies begin once `after` has ended. The job ends once they have, and `until` too.
+    ///
+    /// # Safety
+    /// From the end of `after` until the job has an outcome, both sides of each copy are valid, and
+    /// nothing else conflicts with it.
+    pub(crate) unsafe fn submit(self, after: Option<Fence>, until: Option<Fence>) -> Job {
+        let Self { engine, plans, job, progress_thread } = self;
+        let copies = plans.into_iter().map(|plan| (after.clone(), Work::Copy(plan)));
+        let wait = until.map(|fence| (Some(fence), Work::Wait(job.clone())));
+        engine.scheduler.add(copies.chain(wait));
+        progress_thread.iter().for_each(Thread::unpark);
+        Job { status: job.status.clone(), engine: engine.clone() }
+    }
+
+    /// A job without copies, which ends with `fence`.
+    pub(crate) fn watch(self, fence: Option<Fence>) -> Job {
+        assert!(!self.has_copies());
+        // SAFETY: there are no copies.
+        unsafe { self.submit(None, fence) }
+    }
+}

@@ -1,0 +1,113 @@
+//! One device's entry to the engine.
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread::Thread;
+
+use parking_lot::Mutex;
+
+use super::background::BackgroundJob;
+use super::runtime::Runtime;
+use super::scheduler::Scheduler;
+use super::workers::MOST_THREADS;
+use crate::backend::{SharedBackend, callback};
+use crate::error::Result;
+use crate::host::backoff::Backoff;
+use crate::info::DeviceKind;
+use crate::memory::PinnedBudget;
+use crate::order::Queue;
+
+/// Dropping it waits for its jobs.
+pub(crate) struct Engine {
+    pub(super) scheduler: Arc<Scheduler>,
+    runtime: Arc<Runtime>,
+    /// Once that watches the scheduler.
+    progress_thread: Mutex<Option<Thread>>,
+    is_gpu: bool,
+}
+
+impl Engine {
+    /// The thread that polls is one of the `workers`. `kernels` must never wait for a user's work.
+    pub(crate) fn new(
+        backend: &SharedBackend,
+        workers: usize,
+        budget: Arc<PinnedBudget>,
+        kernels: Arc<Queue>,
+    ) -> Result<Arc<Self>> {
+        let (runtime, info) = (Runtime::current(), backend.info());
+        let (pool, threads) = (runtime.worker_pool(info.numa_node), workers.min(MOST_THREADS + 1));
+        Ok(Arc::new(Self {
+            scheduler: Arc::new(Scheduler::new(backend, pool, threads, budget, kernels)?),
+            runtime,
+            progress_thread: Mutex::new(None),
+            is_gpu: info.kind == DeviceKind::Cuda,
+        }))
+    }
+
+    pub(crate) fn workers(&self) -> usize {
+        self.scheduler.threads
+    }
+
+    /// The bytes of its pinned slots, and how often pinning or a thread was refused.
+    pub(crate) fn usage(&self) -> (usize, usize) {
+        let Scheduler { slot_allocator, refusals, .. } = &*self.scheduler;
+        (slot_allocator.pinned_bytes(), refusals.load(Ordering::Relaxed))
+    }
+
+    /// Advances the jobs, and copies one portion if `has_time`. Returns whether it did anything.
+    pub(crate) fn assist(&self, has_time: bool) -> bool {
+        self.scheduler.assist(has_time)
+    }
+
+    /// Works until the jobs that were started in the background so far have ended.
+    pub(crate) fn wait_for_background_jobs(&self) {
+        if self.check_process().is_ok() {
+            wait_for_background_jobs(&self.scheduler);
+        }
+    }
+
+    /// Unpins the idle slots.
+    pub(crate) fn trim(&self) {
+        self.scheduler.trim();
+    }
+
+    /// In a forked child, its locks may be held for good.
+    pub(super) fn check_process(&self) -> Result<()> {
+        self.runtime.process.check()
+    }
+
+    pub(super) fn begin_background_job(&self) -> Result<(BackgroundJob, Thread)> {
+        self.check_process()?;
+        let mut known = self.progress_thread.lock();
+        let thread = match &*known {
+            Some(thread) => thread.clone(),
+            None => {
+                if self.is_gpu {
+                    Runtime::stop_progress_at_exit();
+                }
+                known.insert(self.runtime.progress.watch(&self.scheduler)?).clone()
+            }
+        };
+        Ok((self.scheduler.background.begin(thread.clone()), thread))
+    }
+}
+
+fn wait_for_background_jobs(scheduler: &Scheduler) {
+    let (count, mut backoff) = (scheduler.background.begun(), Backoff::new());
+    while !scheduler.background.have_ended(count) {
+        backoff.pause_unless(scheduler.assist(true));
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if self.progress_thread.get_mut().is_some() && self.check_process().is_ok() {
+            let (scheduler, runtime) = (self.scheduler.clone(), self.runtime.clone());
+            callback::tear_down(move || {
+                wait_for_background_jobs(&scheduler);
+                runtime.progress.unwatch(&scheduler);
+            });
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! The threads that do host copies, and their work queue. All devices of a NUMA node share one pool.
+//! Its threads start on first need, sleep when idle, and last as long as the process.
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::copy_task::CopyTask;
+use super::job::Client;
+use super::protocol::Wakeup;
+use crate::backend::Direction;
+use crate::host::backoff::{self, BusyMutex};
+use crate::host::numa;
+use crate::order::Urgency;
+
+/// Far more than any host's memory keeps busy.
+pub(super) const MOST_THREADS: usize = 255;
+/// Long enough to see the next slot arrive, which is sooner than a sleeper could wake.
+const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(300);
+
+pub(super) struct WorkerPool {
+    /// The urgent ones first, then the oldest, but a client's downloads before its uploads.
+    queue: BusyMutex<VecDeque<QueuedTask>>,
+    wakeup: Wakeup,
+    numa_node: Option<usize>,
+    started: Mutex<usize>,
+}
+
+pub(super) struct QueuedTask {
+    pub(super) task: Arc<CopyTask>,
+    /// How many workers may take part. Small copies want few, so they stay on a few warm cores.
+    pub(super) helpers: usize,
+    pub(super) urgency: Urgency,
+    pub(super) client: Client,
+    /// Identifies the scheduler that it is for.
+    pub(super) scheduler: usize,
+}
+
+impl WorkerPool {
+    pub(super) fn new(numa_node: Option<usize>) -> Arc<Self> {
+        let (queue, started) = Default::default();
+        Arc::new(Self { queue, wakeup: Wakeup::new(MOST_THREADS), numa_node, started })
+    }
+
+    /// Has the first `helpers` workers up and looking for work. They are kept on the pool's node if
+    /// that has `cores` for them. Returns false if the system refuses a thread.
+    pub(super) fn prepare(self: &Arc<Self>, helpers: usize, cores: usize) -> bool {
+        self.wakeup.notify(helpers);
+        let mut started = self.started.lock();
+        while *started < helpers {
+            let (pool, index) = (self.clone(), *started);
+            let run = move || {
+                numa::settle_thread(pool.numa_node, cores);
+                pool.serve(index);
+            };
+            if std::thread::Builder::new().name(format!("gpuferry-{index}")).spawn(run).is_err() {
+                return false;
+            }
+            *started += 1;
+        }
+        true
+    }
+
+    pub(super) fn push(&self, new: QueuedTask) {
+        let (helpers, mut queue) = (new.helpers, self.queue.lock());
+        let place = match new.urgency {
+            Urgency::Urgent => queue.partition_point(|other| other.urgency == Urgency::Urgent),
+            // A pipeline's results are still in the cache, and their going frees a device slot.
+            Urgency::Bulk if new.task.direction() == Direction::Download => {
+                let is_own_upload = |other: &QueuedTask| {
+                    (other.client, other.urgency, other.task.direction())
+                        == (new.client, Urgency::Bulk, Direction::Upload)
+                };
+                queue.iter().position(is_own_upload).unwrap_or(queue.len())
+            }
+            Urgency::Bulk => queue.len(),
+        };
+        queue.insert(place, new);
+        drop(queue);
+        self.wakeup.notify(helpers);
+    }
+
+    /// Copies one portion for this scheduler on the calling thread, if there is one.
+    pub(super) fn copy_portion(&self, scheduler: usize) -> bool {
+        self.next(|queued| queued.scheduler == scheduler).is_some_and(|task| task.copy_portion())
+    }
+
+    fn next(&self, suits: impl Fn(&QueuedTask) -> bool) -> Option<Arc<CopyTask>> {
+        let mut queue = self.queue.lock();
+        queue.retain(|queued| queued.task.has_portions_left());
+        queue.iter().find(|queued| suits(queued)).map(|queued| queued.task.clone())
+    }
+
+    fn serve(&self, index: usize) {
+        let mut worked_at = Instant::now();
+        loop {
+            let seen = self.wakeup.notifications();
+            while let Some(task) = self.next(|queued| queued.helpers > index) {
+                while task.copy_portion() {}
+                worked_at = Instant::now();
+            }
+            while self.wakeup.notifications() == seen {
+                if worked_at.elapsed() >= SPIN_BEFORE_SLEEP {
+                    self.wakeup.sleep(index, seen);
+                    worked_at = Instant::now();
+                    break;
+                }
+                backoff::spin();
+            }
+        }
+    }
+}

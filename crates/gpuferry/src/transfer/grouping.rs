@@ -1,0 +1,191 @@
+//! The copies of a batch: it lets small ones travel together, and cuts large ones into parts.
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::raw_copy::RawCopy;
+use crate::backend::{Backend, Direction, HostKind};
+use crate::error::Result;
+use crate::layout::{Block, Pairing, Pieces, RawArray};
+use crate::memory::{DeviceBuffer, DevicePool};
+
+/// A shorter array gains nothing from the workers unless it travels with others.
+const LEAST_ALONE: usize = 2 << 20;
+/// For arrays that have their places on the device, as gathering those takes a kernel.
+const LEAST_ALONE_IN_PLACE: usize = 256 << 10;
+const FEWEST_GATHERED: usize = 4;
+/// It bounds the memory that one surviving array keeps.
+const LARGEST_GROUP: usize = 64 << 20;
+/// Each array of a group is aligned as an allocation of its own would be.
+static PADDING: [u8; 256] = [0; 256];
+
+/// A new buffer, and where in it an array lies.
+pub(crate) type Place = (Arc<DeviceBuffer<u8>>, usize);
+
+#[derive(Default)]
+pub(crate) struct Copies {
+    /// In the order in which they were added.
+    pairs: Vec<(Direction, Pairing)>,
+    /// Uploads of many arrays into one new buffer each.
+    groups: Vec<RawCopy>,
+}
+
+impl Copies {
+    /// A blocking batch can be given up between parts of this size. Each has a ramp, which would
+    /// show in smaller ones.
+    pub(crate) const LARGEST_PART: usize = 1 << 30;
+
+    pub(crate) fn add(&mut self, direction: Direction, pairing: Pairing) {
+        self.pairs.push((direction, pairing));
+    }
+
+    pub(crate) fn append(&mut self, mut other: Self) {
+        if self.pairs.is_empty() {
+            std::mem::swap(&mut self.pairs, &mut other.pairs);
+        }
+        self.pairs.append(&mut other.pairs);
+        self.groups.append(&mut other.groups);
+    }
+
+    /// Adds copies into new device memory. Many small arrays share their buffers.
+    pub(crate) fn add_to_new(
+        &mut self,
+        sources: &[RawArray],
+        pool: &Arc<DevicePool>,
+        backend: &dyn Backend,
+    ) -> Result<Vec<Place>> {
+        let is_small = |source: &RawArray| source.bytes() < LEAST_ALONE;
+        let gathers =
+            sources.iter().filter(|each| is_small(each)).nth(FEWEST_GATHERED - 1).is_some();
+        let mut places = vec![None; sources.len()];
+        let mut place = |members: &[(usize, usize)], bytes| {
+            let buffer = Arc::new(DeviceBuffer::unwritten(pool, bytes)?);
+            members.iter().for_each(|&(at, offset)| places[at] = Some((buffer.clone(), offset)));
+            let start = buffer.device_ptr() as usize;
+            let members = members.iter().map(|&(at, offset)| (&sources[at], start + offset));
+            self.add_group(members, start, backend)
+        };
+        let (mut group, mut group_bytes) = (Vec::new(), 0);
+        for (position, source) in sources.iter().enumerate() {
+            if gathers && is_small(source) {
+                group.push((position, group_bytes));
+                group_bytes += source.bytes().next_multiple_of(PADDING.len());
+            } else {
+                place(&[(position, 0)], source.bytes())?;
+            }
+            if group_bytes >= LARGEST_GROUP || (position + 1 == sources.len() && !group.is_empty())
+            {
+                place(&std::mem::take(&mut group), std::mem::take(&mut group_bytes))?;
+            }
+        }
+        Ok(places.into_iter().flatten().collect())
+    }
+
+    /// Each member has its address in the buffer that begins at `start`.
+    fn add_group<'a>(
+        &mut self,
+        members: impl ExactSizeIterator<Item = (&'a RawArray, usize)>,
+        start: usize,
+        backend: &dyn Backend,
+    ) -> Result<()> {
+        let first = self.pairs.len();
+        self.pairs.reserve(members.len());
+        for (source, address) in members {
+            let direction =
+                if source.is_on_device() { Direction::OnDevice } else { Direction::Upload };
+            let pairing = Pairing::new(source, &source.packed_on_device(address))?;
+            self.pairs.extend(pairing.map(|pairing| (direction, pairing)));
+        }
+        let added = &self.pairs[first..];
+        let blocks = added.iter().map_while(|(direction, pairing)| {
+            pairing.as_block().filter(|_| *direction == Direction::Upload)
+        });
+        let is_pinned = |block: &Block| {
+            block.axes.is_empty()
+                && backend.host_kind(block.addresses[0], block.run) == HostKind::Pinned
+        };
+        if added.len() < 2 || blocks.clone().count() < added.len() || blocks.clone().all(is_pinned)
+        {
+            return Ok(());
+        }
+        // With the padding, the device's side is flat, and needs no kernel.
+        let mut pieces = Pieces::default();
+        for block in blocks {
+            pieces.push_source(block);
+            let padding = block.bytes().wrapping_neg() % PADDING.len();
+            pieces.push(PADDING.as_ptr().expose_provenance(), padding);
+        }
+        let bytes = pieces.bytes();
+        self.groups.push(RawCopy::of_pieces(
+            Direction::Upload,
+            [Some(pieces), None],
+            [0, start],
+            bytes,
+        ));
+        self.pairs.truncate(first);
+        Ok(())
+    }
+
+    /// Whether two destinations may share a byte, so that the order of the copies matters. A copy
+    /// that a later one overwrites exactly is dropped first, as with tied weights.
+    pub(crate) fn settle_overlaps(&mut self) -> bool {
+        if self.pairs.len() < 2 {
+            return false;
+        }
+        let span = |position: usize| self.pairs[position].1.spans[1].clone();
+        let mut order = Vec::from_iter(0..self.pairs.len());
+        order.sort_by_cached_key(|&position| span(position).start);
+        let (mut is_overwritten, mut overlaps) = (vec![false; order.len()], false);
+        for (&earlier, &later) in order.iter().zip(&order[1..]) {
+            is_overwritten[earlier] =
+                span(earlier) == span(later) && flat(&self.pairs[later].1).is_some();
+            overlaps |= !is_overwritten[earlier] && span(later).start < span(earlier).end;
+        }
+        let mut is_overwritten = is_overwritten.into_iter();
+        self.pairs.retain(|_| is_overwritten.next() == Some(false));
+        overlaps
+    }
+
+    /// Visits parts of at most [`Self::LARGEST_PART`] bytes. They come in the order of the copies
+    /// if that is to be kept.
+    pub(crate) fn for_each_part(
+        &self,
+        keep_order: bool,
+        visit: &mut impl FnMut(RawCopy) -> Result<()>,
+    ) -> Result<()> {
+        self.groups.iter().cloned().try_for_each(&mut *visit)?;
+        let small = |pairing| flat(pairing).filter(|block| block.run < LEAST_ALONE_IN_PLACE);
+        let mut counts = [0; 3];
+        for (direction, pairing) in self.pairs.iter().filter(|_| !keep_order) {
+            counts[*direction as usize] += usize::from(small(pairing).is_some());
+        }
+        let mut gathered: [[Pieces; 2]; 3] = Default::default();
+        for &(direction, ref pairing) in &self.pairs {
+            let (left, sides) =
+                (&mut counts[direction as usize], &mut gathered[direction as usize]);
+            let gathers = *left >= FEWEST_GATHERED || sides[0].bytes() > 0;
+            let Some(block) = small(pairing).filter(|_| gathers) else {
+                pairing.for_each_block(Self::LARGEST_PART, &mut |block| {
+                    visit(RawCopy::of_block(direction, *block))
+                })?;
+                continue;
+            };
+            sides.iter_mut().zip(block.addresses).for_each(|(side, at)| side.push(at, block.run));
+            *left -= 1;
+            let bytes = sides[0].bytes();
+            if *left == 0 || bytes >= LARGEST_GROUP {
+                visit(RawCopy::of_pieces(
+                    direction,
+                    std::mem::take(sides).map(Some),
+                    [0; 2],
+                    bytes,
+                ))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn flat(pairing: &Pairing) -> Option<&Block> {
+    pairing.as_block().filter(|block| block.axes.is_empty())
+}

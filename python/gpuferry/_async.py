@@ -1,0 +1,160 @@
+"""Whole arrays, up and down, in calls that return at once."""
+
+import dataclasses
+from typing import Any
+
+from gpuferry import _completions, _libraries, _native, _operands, _pytree
+from gpuferry._errors import OutOfMemoryError
+from gpuferry._future import Transfer
+from gpuferry._library import Library
+from gpuferry._native import DeviceArray, Job
+from gpuferry._operands import Copies
+from gpuferry._stream import device_of, on_device
+
+
+def to_device_async(
+    x: Any, *, out: Any = None, stream: Any = None, using: str | None = None, device: Any = None
+) -> Transfer[Any]:
+    """Starts what `to_device` does, and returns at once, even if the device is busy.
+
+    Until the transfer is done, leave `x` unchanged and `out` alone. New arrays of PyTorch or CuPy
+    are ready in the order of that library's current stream when you take the result.
+    """
+    _completions.start()
+    sources = _operands.host_sources(x)
+    if device is None:
+        device = device_of(stream)
+    if out is None:
+        library = _libraries.choose(using, device)
+        # The caller may change its containers, so the structure is a copy.
+        structure = _pytree.rebuild(x, [None] * len(sources))
+        job, arrays = library.start_upload(sources, _is_urgent(on_device(stream, library.device)))
+        return Transfer([job], _NewArrays(library, structure, arrays))
+
+    jobs: list[Job] = []
+    by_device = _operands.for_upload(x, sources, out, stream, using, device)
+    for copies in by_device:
+        carrier = _copy_stream("upload", copies)
+        jobs.append(_native.start_copies(carrier, copies.on_host(sources), copies.on_device))
+    ours = [each for copies in by_device for each in copies.on_device if type(each) is DeviceArray]
+    return Transfer(jobs, _GivenArrays(out, ours))
+
+
+def to_host_async(
+    d: Any, *, out: Any = None, stream: Any = None, snapshot: bool = True
+) -> Transfer[Any]:
+    """Starts what `to_host` does, and returns at once, even if the device is busy.
+
+    The result has the values as of this call: work that is queued afterwards on the current stream
+    can't change them. For that, `d` is first copied within the device, which takes as much memory
+    again until the transfer is done. If there is no room, the call waits for the download instead.
+
+    With `snapshot=False` there is no such copy, and you leave `d` unchanged until the transfer is
+    done. In any case, leave `out` alone until then. New arrays are pageable, unless the device has
+    idle pinned memory for them.
+    """
+    _completions.start()
+    jobs: list[Job] = []
+    by_device, results = _operands.for_download(d, _pytree.leaves(d), out, stream, will_wait=False)
+    for copies in by_device:
+        destinations, are_fresh = copies.on_host(results), out is None
+        sources = _snapshot(copies) if snapshot else copies.on_device
+        if sources is None:
+            _native.copy_all(copies.stream, copies.on_device, destinations, are_fresh)
+        else:
+            carrier = _copy_stream("download", copies)
+            jobs.append(
+                _native.start_copies(carrier, sources, destinations, are_fresh, copies.on_device)
+            )
+    return Transfer(jobs, _HostArrays(_pytree.rebuild(d, results) if out is None else out))
+
+
+def _is_urgent(stream: _native.Stream | None) -> bool:
+    return stream is not None and stream._is_urgent
+
+
+def _copy_stream(direction: str, copies: Copies) -> _native.Stream:
+    return copies.stream.device._copy_stream(direction, copies.stream, copies.stream._is_urgent)
+
+
+def _snapshot(copies: Copies) -> Any:
+    """Copies of the arrays, which later work on the originals follows. None if there is no room."""
+    device, stream = copies.stream.device, copies.stream
+    try:
+        arrays = device._allocate(_native.queue_duplicates, stream, copies.on_device)
+    except OutOfMemoryError:
+        return None
+    taken = stream.record()
+    if device.ordinal is None:
+        # Libraries on the CPU know no streams.
+        taken.synchronize()
+    for later in copies.owners_streams():
+        if later.handle != stream.handle:
+            later.wait_event(taken)
+    return arrays
+
+
+def _order(jobs: list[Job], arrays: list[DeviceArray], stream: Any) -> bool:
+    """See `Outcome.order`. Of the arrays that the jobs write, these are ours."""
+    for job in jobs:
+        device, given = job.device, on_device(stream, job.device)
+        streams = [given] if given else device._current_streams()
+        if device.ordinal is None or not all(map(job.order_before, streams)):
+            return False
+    for array in arrays if jobs else ():
+        # Our own later copies of it then wait for every stream.
+        array._export()
+    return True
+
+
+@dataclasses.dataclass
+class _HostArrays:
+    result: Any
+
+    def order(self, jobs: list[Job], stream: Any) -> bool:
+        return False
+
+    def collect(self, stream: Any) -> Any:
+        return self.result
+
+
+@dataclasses.dataclass
+class _GivenArrays:
+    result: Any
+    ours: list[DeviceArray]
+
+    def order(self, jobs: list[Job], stream: Any) -> bool:
+        return _order(jobs, self.ours, stream)
+
+    def collect(self, stream: Any) -> Any:
+        return self.result
+
+
+class _NewArrays:
+    def __init__(self, library: Library, structure: Any, arrays: list[Any]) -> None:
+        self.library, self.result = library, structure
+        # The library's own, or `DeviceArray`s for it to adopt. None once they are in the result.
+        self.arrays: list[Any] | None = arrays
+        # The end of the copies by which the library adopted them.
+        self.adopted: _native.Event | None = None
+
+    def order(self, jobs: list[Job], stream: Any) -> bool:
+        library = self.library
+        ours = [each for each in self.arrays or () if type(each) is DeviceArray]
+        return (
+            library.follows_streams
+            and _order(jobs, [] if library.copies_to_adopt else ours, stream)
+            and all(job.order_before(library.stream()) for job in jobs if library.copies_to_adopt)
+        )
+
+    def collect(self, stream: Any) -> Any:
+        library, given = self.library, on_device(stream, self.library.device)
+        if (arrays := self.arrays) is not None:
+            if arrays and type(arrays[0]) is DeviceArray:
+                arrays = library.adopt(arrays)
+                self.adopted = library.stream().record() if library.copies_to_adopt else None
+            self.result, self.arrays = _pytree.rebuild(self.result, arrays), None
+        if self.adopted is not None:
+            for later in filter(None, [library.stream(), given]):
+                later.wait_event(self.adopted)
+        return self.result
