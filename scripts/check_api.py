@@ -16,6 +16,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -26,8 +27,8 @@ TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).absolute()
 # Which other traits the compiler grants depends on its version.
 AUTO_TRAITS = re.compile(r"(?<![!\w])(Send|Sync) for ")
 COMPILERS_OWN = re.compile(r"StructuralPartialEq|TrivialClone")
-PROTOCOLS = """__array__ __cuda_array_interface__ __cuda_stream__ __dlpack__ __dlpack_device__
-    __enter__ __exit__ __iter__ __len__ __next__""".split()  # noqa: SIM905
+PROTOCOLS = """__array__ __await__ __cuda_array_interface__ __cuda_stream__ __dlpack__
+    __dlpack_device__ __enter__ __exit__ __iter__ __len__ __next__""".split()  # noqa: SIM905
 CONSTRUCTED = ["Device", "Stream"]
 
 
@@ -84,6 +85,10 @@ def parameters(name: str, function: Any) -> Iterator[str]:
 
 
 def python() -> Iterator[str]:
+    # Its signatures need no PyTorch.
+    with mock.patch.dict(sys.modules, torch=mock.Mock()):
+        for name in gpuferry.torch.__all__:
+            yield from parameters(f"torch.{name}", getattr(gpuferry.torch, name))
     for name in gpuferry.__all__:
         thing = getattr(gpuferry, name)
         if not inspect.isclass(thing) or name in CONSTRUCTED:

@@ -124,6 +124,19 @@ def many_arrays() -> Case:
     )
 
 
+def many_tensors_down() -> Case:
+    def draw() -> tuple[Any, Check]:
+        part = some(4000 * 1024)
+        tensors = [each.clone() for each in on_gpu[part].split(1024)]
+        return tensors, lambda results: np.array_equal(np.concatenate(results), data[part])
+
+    contenders: dict[str, Callable[[Any], Any]] = {
+        "gpuferry": gpuferry.to_host,
+        "torch": lambda tensors: [each.cpu() for each in tensors],
+    }
+    return Case("4,000 tensors of 4 KiB down", 4000 * 4096, draw, contenders, Aim("torch", 4))
+
+
 def one_small_array() -> Case:
     """Each result is dropped as the next arrives, so that freeing counts too."""
 
@@ -172,6 +185,7 @@ def cases() -> Iterator[Case]:
         "channel of three bytes", (16384, 16384, 3), lambda x: x[..., 1], Aim("peers", 2.5), "uint8"
     )
     yield many_arrays()
+    yield many_tensors_down()
     yield chunked_sum()
     yield one_small_array()
 

@@ -66,7 +66,9 @@ def watch(job: Job, wait: Callable[[], None], callback: Callable[[], None]) -> N
     `wait` waits for the job on any thread, and lets go of its arrays.
     """
     # One call does both steps, so that Ctrl-C can't leave an entry that nothing would end.
-    job.report_to(start(), next(_watcher.tokens), _watcher.pending, _Entry(job.device, wait, callback))
+    job.report_to(
+        start(), next(_watcher.tokens), _watcher.pending, _Entry(job.device, wait, callback)
+    )
 
 
 def is_callback_thread() -> bool:

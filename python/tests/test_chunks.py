@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuferry import DeviceArray, _overlap, map_chunks, to_host
+from gpuferry import ArgumentError, DeviceArray, _overlap, map_chunks, to_host
 from rig import MIB, assert_same, by_its_library, dtypes, placed, random, shapes, whole
 
 
@@ -124,3 +124,11 @@ def test_device_memory_stays_small(own_device):
     map_chunks(measure, random((64, MIB)), chunk=1)
     # Each of eight chunks in flight has an input, an output and a result.
     assert len(peaks) == 64 and max(peaks) <= 26 * MIB
+
+
+@pytest.mark.parametrize("priority", ["high", "normal", "low"])
+def test_it_takes_a_priority(priority):
+    x = whole((999, 4096))
+    assert_same(map_chunks(lambda part: part, x, chunk=99, priority=priority), x)
+    with pytest.raises(ArgumentError, match="priority"):
+        map_chunks(lambda part: part, x, priority=priority + "est")

@@ -135,6 +135,8 @@ def test_each_driver_call_may_fail_in_turn(drivers):
             assert (gpuferry.to_host(gpuferry.to_device([x, x[:4, :9]]))[0] == x).all()
             assert (gpuferry.map_chunks(lambda part: part, x, chunk=100) == x).all()
             assert all((gpuferry.to_host(each) == x).all() for each in gpuferry.prefetch([x, x]))
+            tree = gpuferry.to_device_async([x, x[:4, :9]]).result()
+            assert (gpuferry.to_host_async(tree).result()[0] == x).all()
 
         errors = 0
         for call in itertools.count(1):
@@ -153,6 +155,29 @@ def test_each_driver_call_may_fail_in_turn(drivers):
     """
     errors, noise = run_alone(code, **drivers["12.0"])
     assert int(errors) > 50 and noise == ""
+
+
+@pytest.mark.parametrize("use", ["transfer.result()", "del transfer", "kept.append(transfer)"])
+def test_a_failure_that_nobody_collects_gives_a_warning(drivers, use):
+    code = f"""
+        import ctypes
+        driver, x, kept = ctypes.CDLL("libcuda.so.1"), np.ones(1 << 23), []
+        d = gpuferry.to_device_async(x).result()
+        # These are calls for the job's slices. Some failures do no harm.
+        for call in range(20, 26):
+            driver.fake_fail_at(call)
+            transfer = gpuferry.to_device_async(x, out=d)
+            while not transfer.done():
+                pass
+            driver.fake_fail_at(0)
+            try:
+                {use}
+            except gpuferry.DeviceError:
+                print("raised")
+    """
+    printed, noise = run_alone(code, **drivers["12.0"])
+    is_warned = "TransferWarning: a transfer failed" in noise
+    assert ("raised" in printed, is_warned) == ("result" in use, "result" not in use)
 
 
 def test_a_forked_child_is_refused_the_driver(drivers):

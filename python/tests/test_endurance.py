@@ -81,6 +81,9 @@ def test_eight_threads_copy_and_drop():
             stream = gpuferry.Stream(["normal", "high"][seed % 2])
             assert_same(to_host(to_device([x, x.T], stream=stream))[1], x.T)
             assert_same(map_chunks(lambda part: part, x), x)
+            d = gpuferry.to_device_async([x, x.T], stream=stream).result()
+            gpuferry.to_host_async(d)
+            assert_same(gpuferry.to_host_async(d, snapshot=turns % 3 > 0).result()[1], x.T)
             turns += 1
 
     with ThreadPoolExecutor(8) as threads:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpuferry
-from gpuferry import map_chunks, prefetch, to_device, to_host
+from gpuferry import map_chunks, prefetch, to_device, to_device_async, to_host, to_host_async
 from rig import MIB, RACE_SIZES, by_its_library, stall
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("torch")]
@@ -130,6 +130,63 @@ def test_a_new_array_neither_waits_nor_overwrites_memory_in_use(peer, size):
     x[:] = 0
     to_device(x)
     assert holds(total, 1) and holds(new, 9)
+
+
+@sizes
+def test_an_asynchronous_download_lies_between_earlier_and_later_work(peer, size):
+    d = peer.full(size, 0)
+    tree = [d, d[::2], OnlyDlpack(d), OnlyInterface(d, peer.handle or 1), *[d[:9]] * 5]
+    to_host_async(tree).result(), to_host_async(d).result()
+    end = peer.stall(0.3)
+    d += 1
+    transfers = [to_host_async(d), to_host_async(tree, stream=gpuferry.Stream())]
+    d += 1
+    in_place = to_host_async(d, snapshot=False)
+    assert not (end.query() or in_place.done() or any(each.done() for each in transfers))
+    assert holds(in_place.result(), 2) and holds(transfers[0].result(), 1)
+    assert all(holds(each, 1) for each in transfers[1].result())
+
+
+@sizes
+def test_an_asynchronous_upload_waits_for_readers_but_the_host_does_not(peer, size):
+    x, d, old = np.full(size, 9, "u1"), peer.full(size, 1), peer.full(size, 1)
+    read = d + old
+    to_device_async(x, using=peer.name).result()
+    end = peer.stall(0.3)
+    read += d
+    read += old
+    del old
+    into_out, new = to_device_async(x, out=d), to_device_async(x, using=peer.name)
+    new = new.result()
+    assert not (end.query() or into_out.done())
+    assert holds(new, 9) and holds(into_out.result(), 9) and holds(read, 4)
+
+
+@pytest.mark.parametrize("form", ["out", "new", "shared"])
+def test_a_pinned_upload_is_taken_in_stream_order(peer, form):
+    x, total = gpuferry.pinned_empty(256 * MIB, "u1"), peer.full(256 * MIB, 0)
+    settings = {"out": {"out": total + total}, "new": {"using": peer.name}, "shared": {}}[form]
+    to_device_async(x, **settings).result()
+    x[:] = 7
+    # These keep the link busy for longer than the host needs.
+    ahead = [to_device_async(x, **settings) for _ in range(20)]
+    d = ahead[-1].result_in_stream_order()
+    total += peer.module.from_dlpack(d) if form == "shared" else d
+    assert not ahead[-1].done()
+    assert holds(total, 7)
+    gpuferry.get_device().synchronize()
+
+
+def test_a_download_with_no_room_for_a_snapshot_waits_instead(torch):
+    d = torch.ones(512 * MIB, dtype=torch.uint8, device="cuda")
+    d += 1
+    gpuferry.trim(), torch.cuda.empty_cache()
+    rest = torch.empty(torch.cuda.mem_get_info()[0] - 256 * MIB, dtype=torch.uint8, device="cuda")
+    transfer = to_host_async(d)
+    d += 1
+    del rest
+    torch.cuda.empty_cache()
+    assert holds(transfer.result(), 2)
 
 
 def test_a_new_array_is_ready_on_the_stream_that_was_named(peer):

@@ -3,6 +3,7 @@
 mod bare;
 mod copy;
 mod course;
+mod idle;
 mod job;
 mod overlap;
 mod remote;

@@ -95,6 +95,7 @@ fn bench_streams_leaves_out_what_a_device_lacks() {
         "bulk/up/pinned/alone",
         "4KiB/up/scoped",
         "drop/device",
+        "future/down/unattended",
     ] {
         assert!(names.contains(&&*format!("streams/{name}")), "{name}");
     }

@@ -15,7 +15,7 @@ thread_local! {
     static INSIDE: Cell<bool> = const { Cell::new(false) };
     static CATCHING_UP: Cell<bool> = const { Cell::new(false) };
     static OBSERVING: Cell<bool> = const { Cell::new(false) };
-    static TEARING_DOWN: Cell<bool> = const { Cell::new(false) };
+    static UNHEARD: Cell<bool> = const { Cell::new(false) };
 }
 
 static POSTPONED: Mutex<Vec<Box<dyn FnOnce() + Send>>> = Mutex::new(Vec::new());
@@ -61,7 +61,7 @@ pub(crate) fn catch_up() {
 /// of the user's is there to pay for that, so it gets a thread, or else leaks.
 pub(crate) fn tear_down(work: impl FnOnce() + Send + 'static) {
     let work = ManuallyDrop::new(work);
-    let run = move || with_flag(&TEARING_DOWN, ManuallyDrop::into_inner(work));
+    let run = move || unheard(ManuallyDrop::into_inner(work));
     if INSIDE.get() || CATCHING_UP.get() {
         let _ = std::thread::Builder::new().name("gpuferry-drop".into()).spawn(run);
     } else {
@@ -79,9 +79,14 @@ pub(super) fn is_observing() -> bool {
     OBSERVING.get()
 }
 
+/// Runs calls whose errors may never reach the program.
+pub(crate) fn unheard<R>(calls: impl FnOnce() -> R) -> R {
+    with_flag(&UNHEARD, calls)
+}
+
 /// Whether an error would go unseen by the program.
 pub(super) fn is_unheard() -> bool {
-    TEARING_DOWN.get() || OBSERVING.get()
+    UNHEARD.get() || OBSERVING.get()
 }
 
 /// Runs user code, and turns a panic into its message.

@@ -7,7 +7,7 @@ use crate::backend::cpu::Checks;
 use crate::backend::{SharedBackend, StreamTraits, callback, cpu, cuda};
 use crate::error::{Error, Result};
 use crate::host::limits;
-use crate::memory::{DevicePool, PinnedPool};
+use crate::memory::{DevicePool, PinnedBudget, PinnedPool};
 use crate::order::{Queue, SpareQueues, Timeline, Urgency};
 use crate::trace::record::Recorder;
 use crate::transfer::engine::{self, Engine, Runtime};
@@ -98,10 +98,18 @@ impl DeviceBuilder {
     }
 
     pub(crate) fn assemble(&self, backend: SharedBackend) -> Result<Device> {
-        let workers = worker_count(limits::cores(), self.workers);
         let budget = self
             .pinned_budget
             .map_or_else(|| Runtime::current().pinned_budget.clone(), engine::pinned_budget);
+        self.assemble_with_budget(backend, budget)
+    }
+
+    pub(crate) fn assemble_with_budget(
+        &self,
+        backend: SharedBackend,
+        budget: Arc<PinnedBudget>,
+    ) -> Result<Device> {
+        let workers = worker_count(limits::cores(), self.workers);
         let priority = backend.info().priority_range.as_ref().map_or(0, |range| *range.start());
         let ahead_of_kernels = StreamTraits { blocking: false, priority };
         let high_priority =

@@ -34,7 +34,7 @@ use crate::transfer::engine::Engine;
 /// belong to the process.
 ///
 /// Those of [`Device::cuda`] last as long as the process. Any others are torn down with the last
-/// device, stream or buffer that uses them, and that one drop may wait for queued work.
+/// device, stream, buffer or future that uses them, and that one drop may wait for queued work.
 #[derive(Clone)]
 pub struct Device {
     pub(crate) shared: Arc<Shared>,
@@ -177,7 +177,7 @@ impl Device {
 
     /// Waits for the copies that hold users' buffers, and drops those that nobody wants.
     fn flush_user_buffers(&self) -> Result<()> {
-        self.shared.engine.wait_for_background_jobs();
+        self.shared.engine.wait_for_abandoned_jobs();
         self.shared.memory.flush_user_buffers()
     }
 
@@ -207,6 +207,7 @@ impl Device {
     /// It waits for the copies of futures, and the driver may wait for the whole device.
     pub fn trim(&self) -> Result<()> {
         callback::forbid()?;
+        self.shared.engine.wait_for_background_jobs();
         let trimmed = self.flush_user_buffers().and(self.shared.memory.trim());
         self.shared.pinned.trim();
         // These are the registered buffers, which may hold pinned ones in turn.
@@ -225,6 +226,8 @@ impl Drop for Shared {
             engine.wait_for_background_jobs();
             let _ = memory.flush_user_buffers();
             let _ = memory.releases.flush(&[ReleaseKind::SharedMemory]);
+            // An event may keep the engine, and its drop must not have to unpin.
+            engine.trim();
         });
     }
 }

@@ -60,7 +60,10 @@ fn fails(name: &str, program: Program, plan: faulty::Plan) -> bool {
     let device = open(&backend, name);
     let outcome = device.clone().and_then(|device| program(&device, &|| ()));
     // The device keeps what is handed over.
-    assert!(name == "handed over" || backend.host_memory_is_free(), "{case}");
+    assert!(
+        ["handed over", "abandoned"].contains(&name) || backend.host_memory_is_free(),
+        "{case}"
+    );
     match (&outcome, plan.2) {
         (Ok(()), _) | (Err(Error::DeviceLost { .. }), Fault::Lost) => {}
         (

@@ -1,8 +1,8 @@
 //! Programs that use each kind of call, and check their bytes. Each calls `step` where a user's code runs.
 
 use crate::{
-    AddKernel, CopyKernel, Device, FramePipeline, Gather, Layout, Pipeline, Priority, Result,
-    RouteChoice, Scatter,
+    AddKernel, CopyFuture, CopyKernel, Device, FramePipeline, Gather, Layout, Pipeline, Priority,
+    RawArray, Result, RouteChoice, Scatter,
 };
 
 /// With the budget that the tests give, staging takes five slots for this many words.
@@ -10,12 +10,15 @@ const LEN: usize = 80_000;
 
 pub(super) type Program = fn(&Device, &dyn Fn()) -> Result<()>;
 
-pub(super) const PROGRAMS: [(&str, Program); 9] = [
+pub(super) const PROGRAMS: [(&str, Program); 12] = [
     ("blocking", blocking),
     ("shaped", shaped),
     ("scoped", scoped),
     ("sliced", sliced),
     ("handed over", handed_over),
+    ("futures", futures),
+    ("abandoned", abandoned),
+    ("batch", batch),
     ("events", events),
     ("pipeline", pipeline),
     ("frames", frames),
@@ -89,6 +92,55 @@ fn handed_over(device: &Device, _: &dyn Fn()) -> Result<()> {
     let download = stream.start_download(&buffer, device.pinned_zeros(LEN)?)?;
     download.is_complete()?;
     assert!(*download.wait()? == words(LEN));
+    Ok(())
+}
+
+/// With a waiting thread, with the progress thread alone, through scratch memory, and pinned.
+fn futures(device: &Device, _: &dyn Fn()) -> Result<()> {
+    let (stream, turned) = (device.stream()?, Layout::contiguous([400, 200])?.transpose());
+    let repacking = device.stream_builder().route(RouteChoice::Repacked).build()?;
+    let upload = repacking.upload_async(turned.over(words(LEN)))?;
+    let (_, buffer) = upload.wait()?;
+    let (buffer, back) = unattended(repacking.copy_async(buffer, turned.over(vec![0; LEN]))?)?;
+    assert!(back.into_inner() == words(LEN));
+    let (_, buffer) = unattended(stream.copy_async(device.pinned_from(&words(LEN))?, buffer)?)?;
+    assert!(stream.download_async(buffer)?.wait()?.1 == words(LEN));
+    Ok(())
+}
+
+fn unattended<B>(future: CopyFuture<B>) -> Result<B> {
+    while let Ok(false) = future.is_complete() {
+        std::thread::yield_now();
+    }
+    Ok(future.wait()?)
+}
+
+fn abandoned(device: &Device, _: &dyn Fn()) -> Result<()> {
+    let stream = device.stream()?;
+    drop(stream.upload_async(words(LEN))?);
+    drop(stream.download_async(device.zeros::<u32>(LEN)?)?);
+    device.synchronize()
+}
+
+/// Small arrays travel together both ways, beside one that is pinned.
+fn batch(device: &Device, _: &dyn Fn()) -> Result<()> {
+    let (values, stream) = (words(LEN), device.stream()?);
+    let (mut back, mut pinned) = (vec![0u32; LEN], device.pinned_zeros::<u32>(LEN)?);
+    let array = |part: &[u32]| RawArray::on_host(part.as_ptr() as usize, &[part.len()], 4);
+    let (mut up, mut down) = (stream.batch(), stream.batch());
+    let sources = Vec::from_iter(values.chunks(9999).chain([&values[..]]).map(array));
+    // SAFETY: nothing else touches the arrays until the batches have ended, as each has on return.
+    unsafe {
+        let places = up.copy_to_new(&sources)?;
+        up.run(|| Ok(()))?;
+        let parts = back.chunks_mut(9999).chain([&mut pinned[..]]);
+        for ((buffer, offset), part) in places.iter().zip(parts) {
+            let to = RawArray::on_host(part.as_mut_ptr() as usize, &[part.len()], 4);
+            down.copy(&to.packed_on_device(buffer.device_ptr() as usize + offset), &to)?;
+        }
+        down.start(places)?.wait()?;
+    }
+    assert!(back == values && *pinned == values);
     Ok(())
 }
 

@@ -15,7 +15,8 @@ const SLACK_SHARE: usize = 8;
 
 pub(crate) struct PinnedBudget {
     limit: usize,
-    /// Buffers never get this much of the limit. Staging may take more while there is room.
+    /// For each device, buffers never get this much, up to half of the limit. Staging may take more
+    /// while there is room.
     staging_reserve: usize,
     /// Never held across a slow call, so that giving a block back never waits.
     state: Mutex<State>,
@@ -23,6 +24,7 @@ pub(crate) struct PinnedBudget {
 
 #[derive(Default)]
 struct State {
+    devices: usize,
     in_use: usize,
     staging: usize,
     /// The longest idle first.
@@ -63,6 +65,14 @@ impl PinnedBudget {
         self.staging_reserve
     }
 
+    pub(super) fn add_device(&self) {
+        self.state.lock().devices += 1;
+    }
+
+    pub(super) fn remove_device(&self) {
+        self.state.lock().devices -= 1;
+    }
+
     /// `None` if there is no room. `device_total` counts the bytes too.
     pub(crate) fn share_for_staging(
         self: &Arc<Self>,
@@ -82,8 +92,9 @@ impl PinnedBudget {
     /// Counts `size` more bytes as in use, and returns the idle blocks that have to go for that.
     pub(super) fn reserve(&self, size: usize) -> Result<Vec<IdleBlock>> {
         let mut state = self.state.lock();
-        let (limit, in_use) = (self.limit - state.staging.max(self.staging_reserve), state.in_use);
-        let Some(room) = (limit - in_use).checked_sub(size) else {
+        let reserved = (state.devices * self.staging_reserve).min(self.limit / 2);
+        let (limit, in_use) = (self.limit - state.staging.max(reserved), state.in_use);
+        let Some(room) = limit.checked_sub(in_use.saturating_add(size)) else {
             return Err(Error::PinnedBudgetExceeded { requested: size, in_use, limit });
         };
         let mut idle = state.idle_bytes(|_| true);

@@ -41,6 +41,7 @@ impl PinnedPool {
     pub(crate) fn new(backend: SharedBackend, budget: Arc<PinnedBudget>, threads: usize) -> Self {
         static MADE: AtomicUsize = AtomicUsize::new(0);
         let (id, (resizing, in_use)) = (MADE.fetch_add(1, Ordering::Relaxed), Default::default());
+        budget.add_device();
         Self { backend, budget, id, threads, resizing, in_use }
     }
 
@@ -141,6 +142,7 @@ impl PinnedPool {
 impl Drop for PinnedPool {
     fn drop(&mut self) {
         self.release_idle();
+        self.budget.remove_device();
     }
 }
 

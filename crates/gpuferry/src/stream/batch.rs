@@ -16,6 +16,8 @@ use crate::transfer::{self, Copies, RawCopy, Submitted, Transfer};
 
 /// A blocking batch plans this many parts at a time, which bounds its memory.
 const MOST_PARTS_AT_ONCE: usize = 256;
+/// A job in the background plans all its parts at its start.
+const MOST_PARTS_IN_BACKGROUND: usize = 1 << 16;
 
 /// Copies of [`RawArray`]s that run as one job, from [`Stream::batch`]. It is how a binding for
 /// another language moves its arrays.
@@ -94,7 +96,7 @@ impl<'a> Batch<'a> {
     ///
     /// # Safety
     /// As for [`copy`](Self::copy). Only those bytes of the buffers are ever read that the batch
-    /// has written.
+    /// has written, and no other copy of the batch uses them.
     #[track_caller]
     pub unsafe fn copy_to_new(
         &mut self,
@@ -132,7 +134,7 @@ impl<'a> Batch<'a> {
     /// `operands`, which should keep the arrays alive.
     ///
     /// If the address ranges of two destinations overlap without being equal, the copies have to run
-    /// in order. Then this call waits for them.
+    /// in order. Then this call waits for them, as it does for over 65,536 large or strided copies.
     #[track_caller]
     pub fn start<B: Send + 'static>(
         mut self,
@@ -140,14 +142,16 @@ impl<'a> Batch<'a> {
     ) -> Result<CopyFuture<B>, HandoverError<B>> {
         let (stream, _origin) = (self.stream, self.stream.attribute());
         stream.start_job(operands, |operands: &StableBox<B>, job| {
-            let mut transfers = Vec::new();
-            if self.copies.settle_overlaps() {
-                self.run_in_rounds(true, || Ok(()))?;
-            } else {
-                self.copies.for_each_part(false, &mut |copy| {
+            let (mut transfers, keep_order) = (Vec::new(), self.copies.settle_overlaps());
+            self.copies.for_each_part(false, &mut |copy| {
+                if !keep_order && transfers.len() <= MOST_PARTS_IN_BACKGROUND {
                     transfers.push(self.transfer(copy));
-                    Ok(())
-                })?;
+                }
+                Ok(())
+            })?;
+            if keep_order || transfers.len() > MOST_PARTS_IN_BACKGROUND {
+                transfers.clear();
+                self.run_in_rounds(keep_order, || Ok(()))?;
             }
             let operands =
                 BufferReference::new(operands.clone(), &stream.device.shared.memory.releases);

@@ -27,6 +27,8 @@ const NARROW_FROM_SLOTS: usize = 512;
 const FEW_ROWS: usize = 16 << 10;
 /// What the link moves in the time of a few calls.
 const LEAST_PER_CALL: usize = 256 << 10;
+/// The driver queues about a thousand calls behind a kernel, and holds up the caller after that.
+const MOST_QUEUED_PIECES: usize = 256;
 /// Workers transpose less than this before a scratch buffer and a launch would have paid.
 const LEAST_REPACKED: usize = 1 << 20;
 /// Neither an engine nor a kernel writes narrow rows to the host as fast as this many workers do,
@@ -207,8 +209,11 @@ fn for_pieces(backend: &dyn Backend, copy: &RawCopy, inputs: RouteInputs) -> Str
         pieces.iter().all(|piece| piece.run().is_some_and(is_of_kind))
     };
     // Only a queued upload can be taken in stream order, which is worth the calls.
-    let are_worth_calls = copy.bytes() / pieces.iter().len() >= LEAST_PER_CALL
-        || (inputs.waiting == Waiting::Never && host == Side::Source);
+    let count = pieces.iter().len();
+    let are_worth_calls = copy.bytes() / count >= LEAST_PER_CALL
+        || (inputs.waiting == Waiting::Never
+            && host == Side::Source
+            && count <= MOST_QUEUED_PIECES);
     let suit_engine =
         choice == RouteChoice::Driver || (are_worth_calls && suits_engine(copy.block(), NARROW));
     match choice {
@@ -269,4 +274,117 @@ fn suits_engine(block: &Block, least_width: usize) -> bool {
     let bytes = block.bytes();
     (block.is_pitched() || bytes / block.calls() >= LEAST_PER_CALL)
         && (block.run >= least_width || bytes <= FEW_ROWS * block.run)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Strategy::{Queued, Staged, StagedAndRepacked};
+    use super::*;
+    use crate::backend::Direction::{Download, Upload};
+    use crate::backend::cpu::Cpu;
+    use crate::made_up::{MIB, rows, with_pinned_range};
+
+    const BLOCKING: RouteInputs = RouteInputs {
+        choice: RouteChoice::Auto,
+        urgency: Urgency::Bulk,
+        waiting: Waiting::Always,
+        workers: 16,
+    };
+    const FUTURE: RouteInputs = RouteInputs { waiting: Waiting::Never, ..BLOCKING };
+    /// Choosing touches no memory, so these are only addresses. The first GiB is pinned.
+    const PINNED: usize = 1 << 32;
+    const PAGEABLE: usize = 1 << 33;
+
+    fn backend() -> Cpu {
+        with_pinned_range(PINNED, 1 << 30)
+    }
+
+    fn copy(direction: Direction, address: usize, [width, count, pitch]: [usize; 3]) -> RawCopy {
+        RawCopy::of_block(direction, rows(direction, address, width, count, pitch))
+    }
+
+    fn flat(direction: Direction, address: usize, bytes: usize, inputs: RouteInputs) -> Strategy {
+        choose_strategy(&backend(), &copy(direction, address, [bytes, 1, 0]), inputs)
+    }
+
+    #[test]
+    fn pageable_memory_is_staged_from_a_size_on() {
+        let urgent = RouteInputs { urgency: Urgency::Urgent, ..BLOCKING };
+        for (direction, inputs, least) in [
+            (Upload, BLOCKING, 2 * MIB),
+            (Upload, urgent, 256 << 10),
+            (Download, BLOCKING, 64 << 10),
+        ] {
+            let strategies =
+                [least - 1, least].map(|bytes| flat(direction, PAGEABLE, bytes, inputs));
+            assert_eq!(strategies, [Queued(Route::Driver), Staged]);
+        }
+    }
+
+    #[test]
+    fn a_future_never_takes_the_drivers_route() {
+        for choice in [RouteChoice::Auto, RouteChoice::Driver] {
+            for shape in [[1, 1, 0], [4096, 8, 8192], [64 * MIB, 1, 0]] {
+                for copy in [Upload, Download].map(|direction| copy(direction, PAGEABLE, shape)) {
+                    let inputs = RouteInputs { choice, ..FUTURE };
+                    assert_eq!(choose_strategy(&backend(), &copy, inputs), Staged);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn only_memory_that_is_pinned_throughout_is_queued_as_such() {
+        assert_eq!(flat(Upload, PINNED, 64 * MIB, FUTURE), Queued(Route::Pinned));
+        assert_eq!(flat(Upload, PAGEABLE, 0, FUTURE), Queued(Route::Pinned));
+        let inputs = RouteInputs { waiting: Waiting::OnlyIfNeeded, ..BLOCKING };
+        assert_eq!(flat(Upload, PINNED + (1 << 30) - 8, 16, inputs), Staged);
+    }
+
+    #[test]
+    fn a_future_queues_no_more_small_pieces_than_the_driver_takes_at_once() {
+        let gathered = |count: usize| {
+            let mut pieces = crate::layout::Pieces::default();
+            (0..count).for_each(|piece| pieces.push(PINNED + 128 * piece, 64));
+            let copy = RawCopy::of_pieces(Upload, [Some(pieces), None], [0, 1 << 40], 64 * count);
+            choose_strategy(&backend(), &copy, FUTURE)
+        };
+        assert_eq!([9, 4000].map(gathered), [Queued(Route::Pinned), Staged]);
+    }
+
+    #[test]
+    fn narrow_rows_go_to_a_kernel_or_to_the_workers() {
+        let narrow = |direction, address, inputs| {
+            choose_strategy(&backend(), &copy(direction, address, [4, 8 * MIB, 16]), inputs)
+        };
+        assert_eq!(narrow(Upload, PAGEABLE, BLOCKING), Staged);
+        assert_eq!(narrow(Upload, PINNED, BLOCKING), Queued(Route::Repacked));
+        assert_eq!(narrow(Download, PINNED, BLOCKING), Staged);
+        for inputs in [FUTURE, RouteInputs { workers: 2, ..BLOCKING }] {
+            assert_eq!(narrow(Download, PINNED, inputs), Queued(Route::Pinned));
+        }
+    }
+
+    #[test]
+    fn a_large_transposition_is_left_to_the_device() {
+        let transposed = |edge: isize| {
+            let axis = |strides| crate::layout::Axis { extent: edge as usize, strides };
+            let axes = [axis([4 * edge, 4]), axis([4, 4 * edge])].into_iter().collect();
+            let block = Block { addresses: [PAGEABLE, 1 << 40], run: 4, axes };
+            choose_strategy(&backend(), &RawCopy::of_block(Upload, block), BLOCKING)
+        };
+        assert_eq!([100, 4096].map(transposed), [Staged, StagedAndRepacked]);
+    }
+
+    #[test]
+    fn a_pipeline_stages_even_small_chunks_and_never_repacks() {
+        let route = |address, shape| {
+            choose_pipelined_route(&backend(), &copy(Upload, address, shape), RouteChoice::Auto)
+        };
+        assert_eq!(
+            [PAGEABLE, PINNED].map(|at| route(at, [9, 1, 0])),
+            [Route::Staged, Route::Pinned]
+        );
+        assert_eq!(route(PINNED, [4, 8 * MIB, 16]), Route::Staged);
+    }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpuferry::{Device, Error, Kernel, Pipeline, Result};
 
-use crate::rig::{MIB, Rig, assert_error, is_alone, panic_quietly};
+use crate::rig::{MIB, Rig, assert_error, block_on, is_alone, panic_quietly};
 
 crate::cases![
     a_fault_in_a_pipeline_reaches_every_waiter,
@@ -15,9 +15,7 @@ crate::cases![
 fn a_fault_in_a_pipeline_reaches_every_waiter(rig: &Rig) -> Result<()> {
     // A fault ruins a GPU's context for the whole process.
     if rig.on_gpu() && !is_alone() {
-        let (succeeded, output) = rig.run_alone(&[]);
-        assert!(succeeded && output.contains("1 passed"), "{output}");
-        return Ok(());
+        return rig.passes_alone(&[]);
     }
 
     let recording = rig.device.start_trace("fault")?;
@@ -25,6 +23,7 @@ fn a_fault_in_a_pipeline_reaches_every_waiter(rig: &Rig) -> Result<()> {
     let (waiter, (tell, told)) = (rig.device.stream()?, channel());
     let (mut tell, mut result, mut pending) =
         (Some(tell), Some(rig.device.pinned_zeros(8 * MIB)?), None);
+    let mut futures = None;
     std::thread::scope(|scope| {
         let bystander = scope.spawn(|| {
             std::iter::repeat_with(|| rig.stream.download(&buffer)).find(Result::is_err).unwrap()
@@ -40,6 +39,10 @@ fn a_fault_in_a_pipeline_reaches_every_waiter(rig: &Rig) -> Result<()> {
                         chunk.stream().callback(move || tell.send(()).unwrap())?;
                         waiter.wait_event(&chunk.stream().record()?)?;
                         pending = Some(waiter.start_download(&buffer, result.take().unwrap())?);
+                        futures = Some((
+                            waiter.upload_async(vec![1u8; 9])?,
+                            waiter.record()?.into_future(),
+                        ));
                         Ok(())
                     }
                     _ => rig.affine_chunk(chunk),
@@ -51,6 +54,10 @@ fn a_fault_in_a_pipeline_reaches_every_waiter(rig: &Rig) -> Result<()> {
     assert_eq!(told.recv_timeout(Duration::from_secs(20)), Err(RecvTimeoutError::Disconnected));
     let (error, returned) = pending.unwrap().wait().unwrap_err().into_parts();
     assert!(matches!(error, Error::DeviceLost { .. }) && returned.is_some());
+    let (upload, event) = futures.unwrap();
+    let (error, returned) = block_on(upload).unwrap_err().into_parts();
+    assert!(matches!(error, Error::DeviceLost { .. }) && returned.unwrap().1.is_empty());
+    assert_error!(block_on(event), DeviceLost);
     assert_error!(rig.stream.synchronize(), DeviceLost);
     assert_error!(rig.stream.upload(&values), DeviceLost);
     assert_error!(rig.stream.scope(|_| Ok(())), DeviceLost);

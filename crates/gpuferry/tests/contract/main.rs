@@ -4,10 +4,12 @@
 
 #[cfg(feature = "ndarray")]
 mod arrays;
+mod batches;
 mod callbacks;
 mod copies;
 mod faults;
 mod foreign;
+mod futures;
 mod handover;
 mod kernels;
 mod layouts;
@@ -18,6 +20,8 @@ mod pipelines;
 mod placement;
 mod priorities;
 mod process;
+#[cfg(target_arch = "x86_64")]
+mod processor;
 mod programs;
 mod races;
 mod raw;
@@ -27,6 +31,7 @@ mod shaped_order;
 mod shaped_pipelines;
 mod soak;
 mod streams;
+mod threads;
 mod tracing;
 
 use gpuferry::{Device, DeviceSelector};
@@ -51,7 +56,9 @@ fn main() {
         _ => (DeviceSelector::Cuda(0), Device::cuda(0).is_ok()),
     };
     let about_order = [
+        ("batches", batches::CASES),
         ("callbacks", callbacks::CASES),
+        ("futures", futures::CASES),
         ("handover", handover::CASES),
         ("ordering", ordering::CASES),
         ("pipelines", pipelines::CASES),
@@ -76,15 +83,20 @@ fn main() {
         ("soak", soak::CASES),
     ];
     let gpu_only = [("foreign", foreign::CASES), ("modules", modules::CASES)];
+    let with_order = |own: &[_]| [&about_order[..], own].concat();
+    let has_workers = Device::cpu().unwrap().workers() > 1;
     let devices = [
-        ("cpu", DeviceSelector::Cpu, true, others.to_vec()),
-        ("checked", DeviceSelector::Cpu, true, vec![("races", races::CASES)]),
-        ("cuda", gpu, has_gpu, [&others[..], &gpu_only].concat()),
+        ("cpu", DeviceSelector::Cpu, true, with_order(&others)),
+        ("cpu", DeviceSelector::Cpu, has_workers, vec![("threads", threads::CASES)]),
+        ("checked", DeviceSelector::Cpu, true, with_order(&[("races", races::CASES)])),
+        ("cuda", gpu, has_gpu, with_order(&[&others[..], &gpu_only].concat())),
     ];
 
     let mut trials = Vec::new();
-    for (device, selector, present, own) in devices {
-        for &(module, cases) in about_order.iter().chain(&own) {
+    #[cfg(target_arch = "x86_64")]
+    trials.extend(processor::trials());
+    for (device, selector, present, modules) in devices {
+        for (module, cases) in modules {
             for (seed, &(case, run)) in (1..).zip(cases) {
                 let name = format!("{device}::{module}::{case}");
                 let builder =

@@ -1,6 +1,6 @@
 //! Priorities, and bulk copies that make way for urgent ones.
 
-use gpuferry::{Pipeline, Priority, Result, Stream};
+use gpuferry::{FramePipeline, Pipeline, Priority, Result, Stream};
 
 use crate::rig::{KIB, MIB, Rig, apply_affine, assert_error, assert_same, random, tripled};
 
@@ -10,6 +10,7 @@ crate::cases![
     a_sliced_copy_takes_its_turn_with_the_legacy_stream,
     urgent_and_bulk_copies_share_the_link,
     a_pipeline_makes_way_too,
+    a_pipeline_takes_a_priority,
 ];
 
 fn stream(rig: &Rig, priority: Priority) -> Result<Stream> {
@@ -110,5 +111,33 @@ fn a_pipeline_makes_way_too(rig: &Rig) -> Result<()> {
             .run(|chunk| rig.affine_chunk(chunk))?;
         assert_same(host, &expected);
     }
+    Ok(())
+}
+
+fn a_pipeline_takes_a_priority(rig: &Rig) -> Result<()> {
+    // The streams are reused, so normal comes again after high.
+    for priority in [Priority::Normal, Priority::High, Priority::Normal] {
+        let (model, mut values) = (stream(rig, priority)?, random::<u32>(3 * MIB, 4));
+        let (wanted, expected) = ((model.priority(), model.is_urgent()), tripled(&values));
+        let check = |stream: &Stream| assert_eq!((stream.priority(), stream.is_urgent()), wanted);
+        let pipeline = Pipeline::new(&rig.device).in_place(&mut values).chunk_rows(MIB);
+        pipeline.priority(priority).run(|chunk| {
+            check(chunk.stream());
+            rig.affine_chunk(chunk)
+        })?;
+        assert_same(&values, &expected);
+        let compute = |chunk: &gpuferry::Chunk<'_>| {
+            check(chunk.stream());
+            Ok(())
+        };
+        FramePipeline::new(&rig.device).priority(priority).run(
+            [values],
+            compute,
+            |_, _: &[u32]| Ok(()),
+        )?;
+    }
+    let refused =
+        Pipeline::new(&rig.device).input(&[1]).priority(Priority::Level(-99)).run(|_| Ok(()));
+    assert_error!(refused, InvalidArgument, "-99");
     Ok(())
 }

@@ -4,16 +4,14 @@ use std::time::{Duration, Instant};
 
 use gpuferry::{Device, DeviceSelector, Error, Pipeline, Result};
 
-use crate::rig::{MIB, Rig, assert_error, assert_same, is_alone, random};
+use crate::rig::{MIB, Rig, assert_error, assert_same, block_on, is_alone, random};
 
 crate::cases![a_forked_child_gets_errors_and_may_drop_anything, an_exit_with_pending_work_is_quiet];
 
 fn a_forked_child_gets_errors_and_may_drop_anything(rig: &Rig) -> Result<()> {
     // Another case's thread could be holding a lock at the fork.
     if !is_alone() {
-        let (succeeded, output) = rig.run_alone(&[]);
-        assert!(succeeded && output.contains("1 passed"), "{output}");
-        return Ok(());
+        return rig.passes_alone(&[]);
     }
     let (own, mut values) = (rig.reopen(Device::builder())?, random::<u8>(9 * MIB, 1));
     let (buffer, recording) = (own.stream.upload(&values)?, own.device.start_trace("fork")?);
@@ -24,6 +22,7 @@ fn a_forked_child_gets_errors_and_may_drop_anything(rig: &Rig) -> Result<()> {
         own.stream.record()?,
         own.stream.start_download(&buffer, own.device.pinned_zeros(values.len())?)?,
     );
+    let future = own.stream.upload_async(values.clone())?;
     std::thread::sleep(Duration::from_millis(20));
 
     // SAFETY: the other threads are asleep or in a kernel, and the child ends in `_exit`.
@@ -35,6 +34,10 @@ fn a_forked_child_gets_errors_and_may_drop_anything(rig: &Rig) -> Result<()> {
             assert_error!(own.stream.upload(&values), Forked);
             assert_error!(own.stream.scope(|_| Ok(())), Forked);
             assert_error!(own.device.synchronize(), Forked);
+            assert_error!(future.is_complete(), Forked);
+            assert_error!(block_on(future).map_err(Error::from), Forked);
+            assert_error!(block_on(&event), Forked);
+            assert_error!(own.stream.upload_async([1]).map_err(Error::from), Forked);
             assert_error!(event.synchronize(), Forked);
             assert_error!(pending.wait().map_err(Error::from), Forked);
             assert_error!(Pipeline::new(&own.device).in_place(&mut values).run(|_| Ok(())), Forked);
@@ -43,7 +46,8 @@ fn a_forked_child_gets_errors_and_may_drop_anything(rig: &Rig) -> Result<()> {
             }
             drop((recording.finish(), buffer, pinned, event, own));
             let fresh = Device::builder().open(DeviceSelector::Cpu).unwrap().stream().unwrap();
-            assert_same(&fresh.download(&fresh.upload(&values).unwrap()).unwrap(), &values);
+            let (values, buffer) = block_on(fresh.upload_async(values).unwrap()).unwrap();
+            assert_same(&fresh.download(&buffer).unwrap(), &values);
         };
         let failed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(in_child)).is_err();
         // SAFETY: it takes a number and doesn't return.
@@ -60,6 +64,7 @@ fn a_forked_child_gets_errors_and_may_drop_anything(rig: &Rig) -> Result<()> {
     }
     assert_eq!(status, 0);
     assert_same(&pending.wait()?, &values);
+    assert_same(&rig.stream.download(&rig.stream.upload(&block_on(future)?.0)?)?, &values);
     Ok(())
 }
 
@@ -70,6 +75,8 @@ fn an_exit_with_pending_work_is_quiet(rig: &Rig) -> Result<()> {
         rig.delay(&rig.stream)?;
         let _waiting =
             rig.stream.start_upload(rig.device.register(vec![2; 3 * MIB])?, &mut buffer)?;
+        let _held = rig.stream.upload_async(vec![3u8; 3 * MIB])?;
+        let _running = rig.device.stream()?.upload_async(vec![4u8; 9 * MIB])?;
         rig.stream.callback(|| ())?;
         print!("leaving");
         std::process::exit(0);

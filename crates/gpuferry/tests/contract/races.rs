@@ -20,6 +20,7 @@ crate::cases![
     a_seed_repeats_the_schedule_of_a_pipeline,
     a_polling_program_is_not_starved,
     a_race_that_no_call_returned_fails_the_test,
+    a_futures_race_counts_as_returned_only_once_it_is,
     one_variable_turns_the_checker_on,
 ];
 
@@ -305,5 +306,26 @@ fn one_variable_turns_the_checker_on(rig: &Rig) -> Result<()> {
     let mut buffer = rig.device.zeros::<u32>(9)?;
     rig.device.stream()?.fill(&mut buffer, 1)?;
     assert!(race_in(rig, || raw_write(rig, &rig.stream, buffer.device_ptr(), 9)).is_some());
+    Ok(())
+}
+
+fn a_futures_race_counts_as_returned_only_once_it_is(rig: &Rig) -> Result<()> {
+    for is_collected in [false, true] {
+        let own = rig.reopen(Device::builder().check_races(true))?;
+        let (other, buffer) = (own.device.stream()?, own.device.zeros::<u32>(9)?);
+        let (source, (open, opened)) = (own.device.zeros::<u32>(9)?, channel::<()>());
+        own.stream.callback(move || _ = opened.recv())?;
+        raw_write(&own, &own.stream, buffer.device_ptr(), 9)?;
+        raw_write(&own, &other, buffer.device_ptr(), 9)?;
+        let (download, (sender, ended)) = (own.stream.download_async(source)?, channel());
+        rig::call_at_end(&download, move || sender.send(()).unwrap());
+        drop(open);
+        ended.recv().unwrap();
+        if is_collected {
+            assert_error!(download.is_complete(), Race);
+        }
+        let dropped = std::panic::AssertUnwindSafe(move || drop((download, other, buffer, own)));
+        assert_eq!(std::panic::catch_unwind(dropped).is_ok(), is_collected);
+    }
     Ok(())
 }

@@ -1,12 +1,14 @@
 //! What the cases share: a device, data, and kernels that run on either kind.
 
 use std::process::Command;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use gpuferry::{
-    Chunk, Device, DeviceBuilder, DeviceKind, DeviceSelector, DeviceViewMut, Event, Kernel,
-    KernelCall, PinnedBuffer, Pod, Priority, Result, Stream,
+    Chunk, CopyFuture, Device, DeviceBuilder, DeviceKind, DeviceSelector, DeviceViewMut, Event,
+    Kernel, KernelCall, PinnedBuffer, Pod, Priority, Result, Stream,
 };
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
@@ -95,6 +97,13 @@ impl Rig {
             output.status.success(),
             String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into(),
         )
+    }
+
+    /// Asserts that this case passes in a process of its own.
+    pub fn passes_alone(&self, variables: &[(&str, &str)]) -> Result<()> {
+        let (succeeded, output) = self.run_alone(variables);
+        assert!(succeeded && output.contains("1 passed"), "{output}");
+        Ok(())
     }
 
     /// A stream of each kind that may be shared between threads.
@@ -297,6 +306,22 @@ impl Drop for Context {
             eprintln!("at {}", self.0);
         }
     }
+}
+
+pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
+    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(future.into_future())
+}
+
+struct Call<F>(F);
+
+impl<F: Fn() + Send + Sync> Wake for Call<F> {
+    fn wake(self: Arc<Self>) {
+        self.0();
+    }
+}
+
+pub fn call_at_end<B>(future: &CopyFuture<B>, call: impl Fn() + Send + Sync + 'static) {
+    future.wake_at_end(&Waker::from(Arc::new(Call(call))));
 }
 
 /// Unwinds without printing, as the test expects it.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use gpuferry::{Device, Gather, Layout, Pipeline, Priority, Result, Scatter, Stream};
 
-use crate::rig::{MIB, Rig, assert_same, random, tripled};
+use crate::rig::{MIB, Rig, assert_same, block_on, random, tripled};
 
 crate::cases![eight_threads_keep_every_byte_and_no_memory];
 
@@ -100,7 +100,7 @@ fn transfer(rig: &Rig, data: &[u32], rng: &mut Rng) -> Result<usize> {
     let [up, down] = [(); 2].map(|()| any_stream(&rig.device, rng));
     let (up, down) = (up?, down?);
     let (mut buffer, mut back) = (rig.device.zeros(len)?, vec![0; len]);
-    match rng.u8(..5) {
+    match rng.u8(..7) {
         0 => {
             up.copy(source, &mut buffer)?;
             rig.launch_affine(&up, buffer.as_view_mut(), 3, 0)?;
@@ -128,6 +128,19 @@ fn transfer(rig: &Rig, data: &[u32], rng: &mut Rng) -> Result<usize> {
                 .in_place(&mut back)
                 .chunk_rows(len / rng.usize(1..20) + 1);
             pipeline.run(|chunk| rig.affine_chunk(chunk))?;
+        }
+        4 | 5 => {
+            let upload = up.copy_async(source.to_vec(), buffer)?;
+            if rng.u8(..8) == 0 {
+                drop(down.upload_async(source.to_vec())?);
+            }
+            // At times the progress thread does it all.
+            while rng.u8(..16) > 0 && !upload.is_complete()? {
+                std::thread::sleep(Duration::from_micros(200));
+            }
+            let (_, mut buffer) = upload.wait()?;
+            rig.launch_affine(&up, buffer.as_view_mut(), 3, 0)?;
+            (_, back) = block_on(down.download_async(buffer)?)?;
         }
         _ => return shaped([&up, &down], source, rng),
     }

@@ -1,6 +1,7 @@
 //! `gpuferry bench streams`: what one stream's work costs another's.
 
 mod drops;
+mod futures;
 mod kernels;
 mod spin;
 mod tracking;
@@ -16,11 +17,12 @@ use crate::report::Report;
 type Part = fn(&mut Sheet<'_>) -> Result<()>;
 
 pub fn run(report: &mut Report, device: &Device, quick: bool) -> Result<()> {
-    let parts: [(&str, Part); 4] = [
+    let parts: [(&str, Part); 5] = [
         ("kernels", kernels::run),
         ("urgent copies", urgent::run),
         ("ordering", tracking::run),
         ("drops", drops::run),
+        ("futures", futures::run),
     ];
     let (mut sheet, bar) =
         (Sheet::new(report, device, "streams", quick), progress::steps(parts.len()));

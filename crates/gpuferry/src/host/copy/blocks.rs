@@ -15,7 +15,7 @@ const TILE_BYTES: usize = 16 << 10;
 #[repr(align(64))]
 struct Tile(#[allow(dead_code, reason = "it is used through its address")] [u8; TILE_BYTES]);
 
-/// Copies the bytes of a block, and touches no others. Afterwards they are ordered like ordinary
+/// Copies the bytes of a block, and touches no others. Afterwards they are ordered like plain
 /// stores, in every mode.
 ///
 /// # Safety

@@ -30,7 +30,7 @@ pub(super) fn prefetch_to_write(_address: *const u8) {
 /// As for [`std::ptr::copy_nonoverlapping`]. `destination` is aligned to a line, and nothing touches
 /// it again before [`store_fence`].
 #[inline(always)]
-pub(super) unsafe fn stream(source: *const u8, destination: *mut u8) {
+pub(super) unsafe fn copy_non_temporal(source: *const u8, destination: *mut u8) {
     #[cfg(target_arch = "x86_64")]
     for at in (0..LINE).step_by(16) {
         // SAFETY: the caller's promise.

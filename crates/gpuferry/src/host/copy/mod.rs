@@ -6,24 +6,15 @@ mod pack;
 mod rows;
 #[cfg(target_arch = "x86_64")]
 mod shuffle;
+mod stores;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 pub(crate) use self::blocks::block;
 pub(crate) use self::lines::LINE;
+pub(crate) use self::stores::StorePolicy;
 
-/// How a copy treats its destination.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum StorePolicy {
-    /// As `memcpy` does, which is best when both sides are in this core's cache.
-    Plain,
-    /// Through the cache, from a source that is not in it.
-    Cached,
-    /// Around the cache, which saves fetching each line before overwriting it.
-    NonTemporal,
-}
-
-/// Copies `len` bytes. Afterwards they are ordered like ordinary stores, in every mode.
+/// Copies `len` bytes. Afterwards they are ordered like plain stores, in every mode.
 ///
 /// # Safety
 /// As for [`std::ptr::copy_nonoverlapping`].

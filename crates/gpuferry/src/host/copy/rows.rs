@@ -133,7 +133,7 @@ pub(super) unsafe fn wide(rows: Rows, stores: StorePolicy) {
             for at in (head..tail).step_by(LINE) {
                 lines::prefetch(later.source.wrapping_add(at + LINE - 1));
                 if stores == StorePolicy::NonTemporal {
-                    lines::stream(source.add(at), destination.add(at));
+                    lines::copy_non_temporal(source.add(at), destination.add(at));
                 } else {
                     lines::prefetch_to_write(later.destination.wrapping_add(at));
                     copy_nonoverlapping(source.add(at), destination.add(at), LINE);

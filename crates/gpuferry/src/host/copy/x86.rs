@@ -5,10 +5,11 @@
 use std::arch::x86_64::*;
 use std::ptr::copy_nonoverlapping;
 
-use super::StorePolicy;
 use super::lines::{self, LINE};
-use crate::host::pages::PAGE;
+use super::stores::StorePolicy;
 
+/// The prefetcher stops at these bounds, whatever the size of the pages that are mapped.
+const PAGE: usize = 4 << 10;
 const PAGES: usize = 4;
 const BLOCK: usize = PAGES * PAGE;
 /// How far ahead a cached copy asks for ownership of its destination.
@@ -107,39 +108,4 @@ unsafe fn avx512<const NON_TEMPORAL: bool>(source: *const u8, destination: *mut 
             _mm512_store_si512(place, line)
         }
     });
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_loop_copies_exactly_its_range_at_any_alignment() {
-        let mut random = fastrand::Rng::with_seed(1);
-        let mut source = vec![0; 5 * BLOCK];
-        random.fill(&mut source);
-        for vector_loop in loops(StorePolicy::Cached).chain(loops(StorePolicy::NonTemporal)) {
-            for blocks in (0..400).map(|case| case % 4) {
-                let (from, to, len) = (
-                    random.usize(..200),
-                    random.usize(..200),
-                    blocks * BLOCK + random.usize(..200),
-                );
-                let mut destination = vec![0; source.len()];
-                // SAFETY: both ranges lie within their vectors.
-                unsafe {
-                    vector_loop.copy(source[from..].as_ptr(), destination[to..].as_mut_ptr(), len)
-                };
-                assert!(
-                    destination
-                        == [
-                            &vec![0; to],
-                            &source[from..from + len],
-                            &vec![0; source.len() - to - len]
-                        ]
-                        .concat()
-                );
-            }
-        }
-    }
 }

@@ -6,8 +6,9 @@ use std::thread::Thread;
 use super::device_engine::Engine;
 use super::handle::Job;
 use super::job::{Client, RunningJob};
-use super::plan::{Plan, Scratch};
-use super::scheduler::Work;
+use super::plan::Plan;
+use super::scheduler::{Work, lane_index};
+use super::scratch::Scratch;
 use super::slicing::{Slicing, Workload};
 use crate::backend::StreamKey;
 use crate::error::{Error, Result};
@@ -35,19 +36,18 @@ pub(crate) struct StagedCopy {
 impl<'a> JobBuilder<'a> {
     /// A job that advances only while a thread waits for it.
     pub(crate) fn blocking(engine: &'a Arc<Engine>) -> Self {
-        let job = RunningJob::new(Client::Thread(std::thread::current().id()), None);
+        let job = RunningJob::new(Client::Thread(std::thread::current().id()));
         Self { engine, plans: Vec::new(), job, progress_thread: None }
     }
 
     /// A job that the progress thread advances while no other thread does.
     pub(crate) fn background(engine: &'a Arc<Engine>, stream: StreamKey) -> Result<Self> {
-        let (entry, thread) = engine.begin_background_job()?;
-        let job = RunningJob::new(Client::Stream(stream), Some(entry));
+        let (job, thread) = (RunningJob::new(Client::Stream(stream)), engine.progress_thread()?);
         Ok(Self { engine, plans: Vec::new(), job, progress_thread: Some(thread) })
     }
 
     pub(crate) fn is_in_background(&self) -> bool {
-        self.job.is_in_background()
+        self.progress_thread.is_some()
     }
 
     pub(crate) fn has_copies(&self) -> bool {
@@ -74,7 +74,8 @@ impl<'a> JobBuilder<'a> {
     ) -> Result<Route> {
         let copy = staged.copy.in_host_order();
         let slicing = self.slicing(&copy, &staged);
-        match Scratch::new(pool, copy.bytes(), slicing.slice_bytes) {
+        let shared = &self.engine.scheduler.scratch[lane_index(staged.urgency, copy.direction)];
+        match shared.get(pool, copy.bytes(), slicing.slice_bytes) {
             Err(Error::OutOfDeviceMemory { .. }) => {
                 staged.label.iter_mut().for_each(|label| label.span.route = Some(Route::Staged));
                 self.add(staged);
@@ -92,7 +93,7 @@ impl<'a> JobBuilder<'a> {
         Slicing::new(copy, staged.workload, staged.urgency, self.engine.workers(), slot_bytes)
     }
 
-    fn push(&mut self, staged: StagedCopy, slicing: Slicing, scratch: Option<Scratch>) {
+    fn push(&mut self, staged: StagedCopy, slicing: Slicing, scratch: Option<Arc<Scratch>>) {
         let StagedCopy { copy, label, .. } = staged;
         self.plans.push(Arc::new(Plan { copy, slicing, scratch, label, job: self.job.clone() }));
     }
@@ -104,11 +105,16 @@ impl<'a> JobBuilder<'a> {
     /// nothing else conflicts with it.
     pub(crate) unsafe fn submit(self, after: Option<Fence>, until: Option<Fence>) -> Job {
         let Self { engine, plans, job, progress_thread } = self;
+        // Only now, since the user's code that ran meanwhile may have waited for all jobs.
+        if let Some(thread) = &progress_thread {
+            job.enter(&engine.scheduler.background, thread.clone());
+        }
+        let status = job.status.clone();
         let copies = plans.into_iter().map(|plan| (after.clone(), Work::Copy(plan)));
         let wait = until.map(|fence| (Some(fence), Work::Wait(job.clone())));
         engine.scheduler.add(copies.chain(wait));
         progress_thread.iter().for_each(Thread::unpark);
-        Job { status: job.status.clone(), engine: engine.clone() }
+        Job { status, engine: engine.clone() }
     }
 
     /// A job without copies, which ends with `fence`.

@@ -7,7 +7,6 @@ use std::thread::Thread;
 
 use parking_lot::Mutex;
 
-use super::background::BackgroundJob;
 use super::runtime::Runtime;
 use super::scheduler::Scheduler;
 use super::workers::MOST_THREADS;
@@ -67,9 +66,21 @@ impl Engine {
         }
     }
 
+    /// The same for those whose futures have been dropped, which then release their operands.
+    pub(crate) fn wait_for_abandoned_jobs(&self) {
+        if self.check_process().is_ok() {
+            let jobs = &self.scheduler.background;
+            for number in jobs.abandoned() {
+                assist_until(&self.scheduler, || jobs.has_ended(number));
+            }
+        }
+    }
+
     /// Unpins the idle slots.
     pub(crate) fn trim(&self) {
-        self.scheduler.trim();
+        if self.check_process().is_ok() {
+            self.scheduler.trim();
+        }
     }
 
     /// In a forked child, its locks may be held for good.
@@ -77,25 +88,35 @@ impl Engine {
         self.runtime.process.check()
     }
 
-    pub(super) fn begin_background_job(&self) -> Result<(BackgroundJob, Thread)> {
+    /// A race that the progress thread came upon counts as reported only once a caller has it.
+    #[cold]
+    pub(super) fn note_reported_error(&self) {
+        let kernels = &self.scheduler.kernels;
+        let _ = kernels.backend().query_stream(kernels.handle());
+    }
+
+    /// It watches this device's jobs from now on.
+    pub(super) fn progress_thread(&self) -> Result<Thread> {
         self.check_process()?;
         let mut known = self.progress_thread.lock();
-        let thread = match &*known {
-            Some(thread) => thread.clone(),
-            None => {
-                if self.is_gpu {
-                    Runtime::stop_progress_at_exit();
-                }
-                known.insert(self.runtime.progress.watch(&self.scheduler)?).clone()
-            }
-        };
-        Ok((self.scheduler.background.begin(thread.clone()), thread))
+        if let Some(thread) = &*known {
+            return Ok(thread.clone());
+        }
+        if self.is_gpu {
+            Runtime::stop_progress_at_exit();
+        }
+        Ok(known.insert(self.runtime.progress.watch(&self.scheduler)?).clone())
     }
 }
 
 fn wait_for_background_jobs(scheduler: &Scheduler) {
-    let (count, mut backoff) = (scheduler.background.begun(), Backoff::new());
-    while !scheduler.background.have_ended(count) {
+    let count = scheduler.background.begun();
+    assist_until(scheduler, || scheduler.background.have_ended(count));
+}
+
+fn assist_until(scheduler: &Scheduler, is_done: impl Fn() -> bool) {
+    let mut backoff = Backoff::new();
+    while !is_done() {
         backoff.pause_unless(scheduler.assist(true));
     }
 }

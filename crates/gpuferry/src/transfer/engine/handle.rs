@@ -7,8 +7,8 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::device_engine::Engine;
-use super::job::JobStatus;
-use crate::error::Result;
+use super::job::{JobStatus, Waiters};
+use crate::error::{Error, Result};
 use crate::host::backoff::Backoff;
 use crate::route::Refusals;
 
@@ -22,9 +22,16 @@ impl Job {
     /// `None` while it runs. After that its memory is free, even if the outcome is an error.
     pub(crate) fn outcome(&self) -> Option<Result<Refusals>> {
         match self.engine.check_process() {
-            Ok(()) => self.status.completion.outcome(),
+            Ok(()) => self.reported(self.status.completion.outcome()),
             Err(forked) => Some(Err(forked)),
         }
+    }
+
+    fn reported(&self, outcome: Option<Result<Refusals>>) -> Option<Result<Refusals>> {
+        if let Some(Err(Error::Race(_))) = outcome {
+            self.engine.note_reported_error();
+        }
+        outcome
     }
 
     /// The outcome. Without one, `waker` is woken at the end, in place of any earlier one. It is
@@ -33,9 +40,8 @@ impl Job {
         self.outcome().or_else(|| {
             // Cloning and dropping a waker run a user's code, so neither happens under the lock.
             let mut waker = Some(waker.clone());
-            self.status
-                .completion
-                .subscribe(|waiters| std::mem::swap(&mut waiters.waker, &mut waker))
+            let swap = |waiters: &mut Waiters| std::mem::swap(&mut waiters.waker, &mut waker);
+            self.reported(self.status.completion.subscribe(swap))
         })
     }
 

@@ -1,14 +1,14 @@
 //! What a job's owner and the scheduler share: its completion, and the memory that it keeps alive.
 #![forbid(unsafe_code)]
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 use std::thread::{Thread, ThreadId};
 
 use parking_lot::Mutex;
 
-use super::background::BackgroundJob;
+use super::background::{BackgroundJob, BackgroundJobs};
 use super::protocol::Completion;
 use crate::backend::StreamKey;
 use crate::backend::origin::Origin;
@@ -42,7 +42,7 @@ pub(super) struct RunningJob {
     pub(super) origin: Origin,
     outcome: Mutex<Result<Refusals>>,
     operands: Mutex<Option<Box<dyn Send>>>,
-    background: Option<BackgroundJob>,
+    background: OnceLock<BackgroundJob>,
 }
 
 impl JobStatus {
@@ -57,7 +57,7 @@ impl JobStatus {
 }
 
 impl RunningJob {
-    pub(super) fn new(client: Client, background: Option<BackgroundJob>) -> Arc<Self> {
+    pub(super) fn new(client: Client) -> Arc<Self> {
         let status = JobStatus { completion: Completion::new(), is_stopped: false.into() };
         Arc::new(Self {
             status: Arc::new(status),
@@ -65,12 +65,15 @@ impl RunningJob {
             origin: Origin::current(),
             outcome: Mutex::new(Ok(Refusals::default())),
             operands: Mutex::new(None),
-            background,
+            background: OnceLock::new(),
         })
     }
 
-    pub(super) fn is_in_background(&self) -> bool {
-        self.background.is_some()
+    /// Puts it among the jobs that the progress thread sees through.
+    pub(super) fn enter(&self, jobs: &Arc<BackgroundJobs>, progress_thread: Thread) {
+        let status: Weak<dyn Send + Sync> = Arc::<JobStatus>::downgrade(&self.status);
+        let owners = self.operands.lock().is_some().then_some(status);
+        self.background.get_or_init(|| jobs.begin(progress_thread, owners));
     }
 
     pub(super) fn keep(&self, operands: Box<dyn Send>) {

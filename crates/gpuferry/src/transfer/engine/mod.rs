@@ -24,6 +24,7 @@ mod progress;
 mod protocol;
 mod runtime;
 mod scheduler;
+mod scratch;
 mod slice;
 mod slicing;
 mod slots;

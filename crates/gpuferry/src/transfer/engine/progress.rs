@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
+use std::task::Waker;
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
@@ -32,6 +33,8 @@ pub(super) struct ProgressThread {
 #[derive(Default)]
 struct State {
     schedulers: Vec<Arc<Scheduler>>,
+    /// Those that were due on a scheduler when it was removed.
+    wakers: Vec<Waker>,
     is_stopped: bool,
 }
 
@@ -54,7 +57,10 @@ impl ProgressThread {
     }
 
     pub(super) fn unwatch(&self, scheduler: &Arc<Scheduler>) {
-        self.state.lock().schedulers.retain(|other| !Arc::ptr_eq(other, scheduler));
+        // Their jobs have unparked the thread.
+        let mut state = self.state.lock();
+        state.wakers.append(&mut scheduler.background.take_due_wakers());
+        state.schedulers.retain(|other| !Arc::ptr_eq(other, scheduler));
     }
 
     /// After this it makes no driver call. Waiting threads still advance their jobs.
@@ -88,10 +94,10 @@ impl ProgressThread {
 
     /// `None` once it is stopped.
     fn poll(&self) -> Option<Activity> {
-        let (mut activity, mut wakers) = (Activity::Idle, Vec::new());
-        let state = Some(self.state.lock()).filter(|state| !state.is_stopped)?;
+        let mut state = Some(self.state.lock()).filter(|state| !state.is_stopped)?;
+        let (mut activity, mut wakers) = (Activity::Idle, std::mem::take(&mut state.wakers));
         for scheduler in &state.schedulers {
-            activity = activity.max(scheduler.assist_in_background());
+            activity = activity.max(callback::unheard(|| scheduler.assist_in_background()));
             wakers.append(&mut scheduler.background.take_due_wakers());
         }
         drop(state);

@@ -12,6 +12,7 @@ use super::background::BackgroundJobs;
 use super::job::RunningJob;
 use super::lane::{FollowUp, Lane, Poll};
 use super::plan::Plan;
+use super::scratch::SharedScratch;
 use super::slice::Executors;
 use super::slots::{IdleSlots, SlotAllocator};
 use super::workers::WorkerPool;
@@ -34,7 +35,9 @@ pub(super) struct Scheduler {
     workers: Arc<WorkerPool>,
     /// The most threads that copy for one plan, the polling one included.
     pub(super) threads: usize,
-    kernels: Arc<Queue>,
+    pub(super) kernels: Arc<Queue>,
+    /// By lane.
+    pub(super) scratch: [SharedScratch; 4],
     pub(super) slot_allocator: SlotAllocator,
     /// One slot is made at a time, which keeps their number within what the lanes may hold.
     is_allocating: AtomicBool,
@@ -75,15 +78,17 @@ pub(super) enum Activity {
     Progressed,
 }
 
+pub(super) fn lane_index(urgency: Urgency, direction: Direction) -> usize {
+    2 * usize::from(urgency == Urgency::Bulk) + usize::from(direction == Direction::Download)
+}
+
 impl State {
     fn lane_of(&mut self, plan: &Plan) -> &mut Lane {
-        let (is_bulk, is_download) =
-            (plan.slicing.urgency == Urgency::Bulk, plan.copy.direction == Direction::Download);
-        &mut self.lanes[2 * usize::from(is_bulk) + usize::from(is_download)]
+        &mut self.lanes[lane_index(plan.slicing.urgency, plan.copy.direction)]
     }
 
     /// Moves the plans whose fences have ended to their lanes. Returns whether any fence had.
-    fn admit(&mut self, ended_waits: &mut Vec<Arc<RunningJob>>) -> bool {
+    fn take_ready(&mut self, ended_waits: &mut Vec<Arc<RunningJob>>) -> bool {
         let streams = self.waiting.streams();
         if streams == 0 || (streams > FEW_STREAMS && Instant::now() < self.next_survey) {
             return false;
@@ -133,6 +138,7 @@ impl Scheduler {
             workers,
             threads,
             kernels,
+            scratch: Default::default(),
             slot_allocator,
             is_allocating: AtomicBool::new(false),
             refusals: AtomicUsize::new(0),
@@ -188,7 +194,7 @@ impl Scheduler {
     fn poll(&self) -> bool {
         let (mut follow_up, mut ended_waits) = (FollowUp::default(), Vec::new());
         let Some(mut state) = self.state.try_lock() else { return false };
-        let mut progressed = state.admit(&mut ended_waits);
+        let mut progressed = state.take_ready(&mut ended_waits);
         let State { lanes, slots, .. } = &mut *state;
         let executors =
             Executors { workers: &self.workers, scheduler: self.id(), kernels: &self.kernels };

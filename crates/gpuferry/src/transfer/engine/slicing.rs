@@ -151,3 +151,79 @@ fn effort(copy: &RawCopy) -> usize {
     let touched = block.axes.first().map_or(0, |rows| rows.distance(host).min(block.run + LINE));
     touched.div_ceil(block.run).next_power_of_two().min(MOST_EFFORT)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::made_up::{MIB, rows};
+
+    const PIPELINED: Workload = Workload::Pipelined { before: 0, after: 0, both_ways: false };
+
+    fn slicing(direction: Direction, bytes: usize, workload: Workload) -> Slicing {
+        let copy = RawCopy::of_block(direction, rows(direction, 0, bytes, 1, bytes));
+        Slicing::new(&copy, workload, Urgency::Bulk, 16, 4 * MIB)
+    }
+
+    fn ends(slicing: &Slicing) -> Vec<usize> {
+        let next = |&end: &usize| (end < slicing.total).then(|| slicing.end_of_slice(end));
+        std::iter::successors(Some(0), next).take(100_000).collect()
+    }
+
+    #[test]
+    fn slices_tile_any_copy_and_fit_their_slots() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for case in 0..3000 {
+            let direction = [Direction::Upload, Direction::Download][case % 2];
+            let workload = [Workload::Single, Workload::FreshPages, PIPELINED][case % 3];
+            let urgency = if rng.bool() { Urgency::Bulk } else { Urgency::Urgent };
+            let (width, slot_bytes) = (rng.usize(1..2 << (case % 26)), 1 << rng.u32(16..=22));
+            let (count, workers) = (rng.usize(1..=(128 * MIB / width).max(1)), rng.usize(1..20));
+            let block = rows(direction, rng.usize(..1 << 30), width, count, width + case % 5);
+            let copy = RawCopy::of_block(direction, block);
+            let slicing = Slicing::new(&copy, workload, urgency, workers, slot_bytes);
+            let ends = ends(&slicing);
+            assert_eq!(ends.last(), Some(&copy.bytes()), "{slicing:?}");
+            let fits = |pair: &[usize]| (1..=slot_bytes).contains(&(pair[1] - pair[0]));
+            assert!(ends.windows(2).all(fits) && slicing.helpers < workers, "{slicing:?}");
+        }
+    }
+
+    #[test]
+    fn a_single_copy_has_enough_slices_to_overlap_and_a_pipelined_one_full_slots() {
+        let count = |bytes, workload| ends(&slicing(Direction::Upload, bytes, workload)).len() - 1;
+        assert_eq!(
+            [MIB / 2, 8 * MIB, 256 * MIB].map(|bytes| count(bytes, Workload::Single)),
+            [1, 8, 64]
+        );
+        assert_eq!(count(8 * MIB, PIPELINED), 2);
+    }
+
+    #[test]
+    fn a_small_copy_wakes_no_worker() {
+        let helpers = |bytes| slicing(Direction::Upload, bytes, Workload::Single).helpers;
+        assert_eq!([MIB - 1, MIB, 256 * MIB].map(helpers), [0, 3, 15]);
+    }
+
+    #[test]
+    fn no_two_slices_share_a_fresh_huge_page() {
+        let (down, address) = (Direction::Download, 5 * HUGE_PAGE + 4112);
+        let copy = RawCopy::of_block(down, rows(down, address, 64 * MIB, 1, 0));
+        let ends = ends(&Slicing::new(&copy, Workload::FreshPages, Urgency::Bulk, 16, 4 * MIB));
+        let inner = &ends[1..ends.len() - 1];
+        assert!(
+            inner.len() > 9 && inner.iter().all(|end| (address + end).is_multiple_of(HUGE_PAGE))
+        );
+    }
+
+    #[test]
+    fn only_the_body_of_a_long_upload_is_tuned() {
+        let stores = |direction, bytes, at| slicing(direction, bytes, Workload::Single).stores(at);
+        let (up, non_temporal) = (Direction::Upload, Some(StorePolicy::NonTemporal));
+        assert_eq!([0, 250 * MIB].map(|at| stores(up, 256 * MIB, at)), [None, non_temporal]);
+        assert_eq!(
+            [up, Direction::Download].map(|way| stores(way, 16 * MIB, 0)),
+            [non_temporal; 2]
+        );
+        assert_eq!(stores(Direction::Download, MIB, 0), Some(StorePolicy::Plain));
+    }
+}

@@ -1,8 +1,11 @@
 //! Staging under limits that only a made-up device can impose.
 
+use std::sync::Arc;
+
 use crate::backend::cpu;
 use crate::made_up::{MIB, device, random};
-use crate::{Error, Pipeline, Route};
+use crate::memory::PinnedBudget;
+use crate::{Device, Error, Pipeline, Route};
 
 #[test]
 fn refused_pinning_is_reported_and_costs_no_bytes() {
@@ -32,4 +35,46 @@ fn idle_pinned_memory_gives_way_to_the_systems_limit() {
     let device = device(cpu::describe(), 10 * MIB, 1);
     drop(device.pinned_zeros::<u8>(8 * MIB).unwrap());
     assert_eq!(device.pinned_zeros::<u8>(4 * MIB).unwrap().len(), 4 * MIB);
+}
+
+#[test]
+fn devices_that_share_a_budget_keep_to_it_together() {
+    let budget = super::pinned_budget(64 * MIB);
+    let (devices, values) = ([(); 2].map(|()| sharing(&budget)), random(9 * MIB));
+    let first = devices[0].pinned_zeros::<u8>(20 * MIB).unwrap();
+    let refused = devices[1].pinned_zeros::<u8>(20 * MIB);
+    assert!(matches!(refused, Err(Error::PinnedBudgetExceeded { .. })));
+    // The other device's idle block has to give way.
+    drop(first);
+    let _second = devices[1].pinned_zeros::<u8>(20 * MIB).unwrap();
+    for stream in devices.iter().map(|device| device.stream().unwrap()) {
+        assert!(stream.download(&stream.upload(&values).unwrap()).unwrap() == values);
+    }
+    let stats = devices.each_ref().map(Device::memory_stats);
+    let pinned =
+        stats.iter().map(|each| each.pinned_in_use + each.pinned_idle + each.staging_pinned);
+    assert!(stats[0].pinned_idle == 0 && pinned.sum::<usize>() <= 64 * MIB);
+}
+
+#[test]
+fn each_device_on_a_budget_has_room_for_its_slots() {
+    let (budget, values) = (super::pinned_budget(1024 * MIB), random(9 * MIB));
+    let devices = [(); 3].map(|()| sharing(&budget));
+    let refused = devices[0].pinned_zeros::<u8>(800 * MIB);
+    assert!(
+        matches!(refused, Err(Error::PinnedBudgetExceeded { limit, .. }) if limit == 640 * MIB)
+    );
+    assert!(
+        !devices[2]
+            .stream()
+            .unwrap()
+            .copy(&values, &mut devices[2].zeros(9 * MIB).unwrap())
+            .unwrap()
+            .pinning_refused
+    );
+}
+
+fn sharing(budget: &Arc<PinnedBudget>) -> Device {
+    let backend = Arc::new(cpu::Cpu::new(cpu::describe(), usize::MAX, Default::default()));
+    Device::builder().assemble_with_budget(backend, budget.clone()).unwrap()
 }

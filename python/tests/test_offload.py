@@ -1,0 +1,130 @@
+"""`gpuferry.torch.offload_activations`."""
+
+import contextlib
+import gc
+import weakref
+
+import pytest
+
+import gpuferry
+from rig import MIB, assert_same, stall
+
+
+@pytest.fixture
+def place(torch):
+    torch.manual_seed(0)
+    return str(gpuferry.get_device())
+
+
+def offload(**settings):
+    return gpuferry.torch.offload_activations(**{"min_bytes": 0} | settings)
+
+
+def gradients(model, x, context, passes=1):
+    model.zero_grad()
+    with context:
+        loss = model(x).float().square().mean()
+    for left in reversed(range(passes)):
+        loss.backward(retain_graph=left > 0)
+    return [each.grad.float().cpu().numpy() for each in model.parameters()]
+
+
+def assert_all_same(actual, expected):
+    for one, other in zip(actual, expected, strict=True):
+        assert_same(one, other)
+
+
+def network(torch, kind, place):
+    nn = torch.nn
+    if kind == "attention":
+        layers = [nn.TransformerEncoderLayer(64, 4, 128, 0, batch_first=True) for _ in range(3)]
+        return nn.Sequential(*layers).to(place), torch.randn(8, 32, 64, device=place)
+    if kind == "images":
+        layers = [
+            nn.Conv2d(3, 8, 3),
+            nn.BatchNorm2d(8),
+            nn.ReLU(True),
+            nn.Conv2d(8, 8, 3),
+            nn.Tanh(),
+        ]
+        x = torch.randn(4, 3, 32, 32, device=place)
+        return nn.Sequential(*layers).to(place), x.to(memory_format=torch.channels_last)
+    layers = [each for _ in range(6) for each in (nn.Linear(256, 256), nn.Sigmoid())]
+    x = torch.randn(256, 1024, device=place, dtype=torch.bfloat16).T
+    return nn.Sequential(*layers).to(place, torch.bfloat16), x
+
+
+@pytest.mark.parametrize("kind", ["linear", "attention", "images"])
+@pytest.mark.parametrize("window_bytes", [0, 256 * MIB])
+def test_gradients_are_the_same_bit_for_bit(torch, place, monkeypatch, kind, window_bytes):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    model, x = network(torch, kind, place)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        for passes in (1, 2):
+            expected = gradients(model, x, contextlib.nullcontext(), passes)
+            assert_all_same(
+                gradients(model, x, offload(window_bytes=window_bytes), passes), expected
+            )
+
+
+def test_beyond_the_pinned_budget_it_goes_on_in_pageable_memory(torch, place, own_device):
+    device, (model, x) = own_device(pinned_budget=2 * MIB), network(torch, "linear", place)
+    expected = gradients(model, x, contextlib.nullcontext())
+    assert_all_same(gradients(model, x, offload(window_bytes=0)), expected)
+    assert device.memory_stats().pinned_in_use <= 2 * MIB
+
+
+def test_activations_leave_the_device_and_parameters_stay(torch, place, own_device):
+    device, layer = own_device(), torch.nn.Linear(1024, 1024, device=place)
+    x, storages = torch.randn(256, 1024, device=place, requires_grad=True), []
+    with offload(window_bytes=0):
+        for _ in range(4):
+            x = layer(x).tanh()
+            storages.append(weakref.ref(x.untyped_storage()))
+    assert [each() for each in storages[:-1]] == [None] * 3
+    assert device.memory_stats().pinned_in_use == 4 * MIB
+    del x
+    gc.collect(), device.trim()
+    assert device.memory_stats().pinned_in_use == 0
+
+
+def test_a_change_in_place_is_still_an_error(torch, place):
+    with offload():
+        y = torch.randn(99, device=place, requires_grad=True).exp()
+        y += 1
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.sum().backward()
+
+
+def test_second_derivatives_and_checkpoints_work(torch, place):
+    from torch.utils.checkpoint import checkpoint
+
+    def second(context):
+        with context:
+            y = checkpoint(torch.sin, (2 * x).tanh(), use_reentrant=False).exp()
+            (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)[0].cpu().numpy()
+
+    x = torch.randn(999, device=place, requires_grad=True)
+    assert_same(second(offload(window_bytes=0)), second(contextlib.nullcontext()))
+
+
+def test_bad_settings_are_refused(torch):
+    with pytest.raises(gpuferry.ArgumentError, match="window_bytes"):
+        offload(window_bytes=-1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_on_side_stream", [False, True])
+def test_the_host_runs_ahead_of_a_stalled_stream(torch, place, is_on_side_stream):
+    with torch.cuda.stream(torch.cuda.Stream() if is_on_side_stream else None):
+        model, x = network(torch, "linear", place)
+        gradients(model, x + 1, offload(window_bytes=0))
+        expected = gradients(model, x, contextlib.nullcontext())
+        model.zero_grad()
+        end = stall(seconds=0.5)
+        with offload(window_bytes=0):
+            loss = model(x).float().square().mean()
+        loss.backward()
+        assert not end.query()
+        assert_all_same([each.grad.float().cpu().numpy() for each in model.parameters()], expected)
