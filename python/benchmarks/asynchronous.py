@@ -13,23 +13,17 @@ import torch
 
 import gpuferry
 
-COUNT, SLACK, ROUNDS = 64 << 20, 4 << 20, 15
+COUNT, SLACK, ROUNDS = 64 << 20, 4 << 20, 11
 
 shuffler = random.Random(0)
 on_gpu = torch.rand(COUNT + SLACK, device="cuda")
 data, host = on_gpu.cpu().numpy().copy(), np.ones(COUNT, "f4")
 remote = torch.empty(COUNT, device="cuda")
 
-# Each takes the call to make, and a part of the data.
-Form = Callable[[Callable[..., Any], slice], Any]
-UPLOADS: dict[str, Form] = {
-    "to_device": lambda call, part: call(data[part]),
-    "to_device, torch": lambda call, part: call(data[part], using="torch"),
-    "to_device, out": lambda call, part: call(data[part], out=remote),
-}
-DOWNLOADS: dict[str, Form] = {
-    "to_host": lambda call, part: call(on_gpu[part]),
-    "to_host, out": lambda call, part: call(on_gpu[part], out=host),
+UPLOADS: dict[str, dict[str, Any]] = {
+    "to_device": {},
+    "to_device, torch": {"using": "torch"},
+    "to_device, out": {"out": remote},
 }
 
 
@@ -54,19 +48,30 @@ def start_behind_kernel(call: Callable[[], Any]) -> tuple[Any, float]:
     return transfer.result(), elapsed
 
 
-def compare(name: str, form: Form, waits: Callable[..., Any], starts: Callable[..., Any]) -> None:
-    calls = {blocking: waits, unattended: starts, start_behind_kernel: starts}
+def compare(name: str, source: Any, settings: dict[str, Any], **more: Any) -> None:
+    waits, starts = (
+        (gpuferry.to_device, gpuferry.to_device_async)
+        if source is data
+        else (gpuferry.to_host, gpuferry.to_host_async)
+    )
+    starts = functools.partial(starts, **settings, **more)
+    calls = {
+        blocking: functools.partial(waits, **settings),
+        unattended: starts,
+        start_behind_kernel: starts,
+    }
     times: dict[Any, list[float]] = {timer: [] for timer in calls}
     for _ in range(1 + ROUNDS):
         for timer in shuffler.sample(list(calls), len(calls)):
             start = shuffler.randrange(SLACK // 64) * 64
             part = slice(start, start + COUNT)
+            call = functools.partial(calls[timer], source[part])
             torch.cuda.synchronize()
             # gpuferry's threads go to sleep, so that waking them counts.
             idle_since = time.perf_counter()
             while time.perf_counter() - idle_since < 500e-6:
                 pass
-            result, elapsed = timer(functools.partial(form, calls[timer], part))
+            result, elapsed = timer(call)
             if not torch.equal(torch.as_tensor(result, device="cuda"), on_gpu[part]):
                 raise SystemExit(f"{name} gave wrong bytes")
             times[timer].append(elapsed * 1e3)
@@ -78,12 +83,14 @@ def compare(name: str, form: Form, waits: Callable[..., Any], starts: Callable[.
 if __name__ == "__main__":
     print("256 MiB, ms. The aims are 0.95 of the blocking rate, and a start in 0.3 ms.")
     print(f"  {'':28} {'blocking':>9} {'unattended':>10} {'rate':>6} {'start':>8}")
-    for name, form in UPLOADS.items():
-        compare(name, form, gpuferry.to_device, gpuferry.to_device_async)
-    for name, form in DOWNLOADS.items():
-        compare(name, form, gpuferry.to_host, gpuferry.to_host_async)
-        in_place = functools.partial(gpuferry.to_host_async, snapshot=False)
-        compare(f"{name}, no snapshot", form, gpuferry.to_host, in_place)
+    for name, settings in UPLOADS.items():
+        compare(name, data, settings)
+    compare("to_host, out", on_gpu, {"out": host})
+    compare("to_host, out, no snapshot", on_gpu, {"out": host}, snapshot=False)
+    compare("to_host, reused pinned array", on_gpu, {})
+    # This budget has room for staging, but not for a result.
+    gpuferry.set_device(gpuferry.Device(pinned_budget=256 << 20))
+    compare("to_host, new pageable array", on_gpu, {})
     time.sleep(0.1)
     before = time.process_time()
     time.sleep(2)

@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import sys
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -144,24 +147,27 @@ def plain_tensors(leaves: list[Any]) -> tuple[list[int], list[View]]:
     """
     if (torch := sys.modules.get("torch")) is None:
         return [], []
-    kinds, strided, tensor = (torch.Tensor, torch.nn.Parameter), torch.strided, torch.Tensor
-    first = next((each for each in leaves if type(each) in kinds and each.is_cuda), None)
-    if first is None:
-        return [], []
-    ordinal = first.get_device()
-    positions = [
-        position
-        for position, each in enumerate(leaves)
-        if type(each) in kinds
-        and each.is_cuda
-        and each.get_device() == ordinal
-        and each.layout is strided
-        and not each.is_nested
-        and each.is_contiguous()
-        and not (each.is_conj() or each.is_neg())
-    ]
+    kinds, tensor = (torch.Tensor, torch.nn.Parameter), torch.Tensor
+    positions = [position for position, each in enumerate(leaves) if type(each) in kinds]
     tensors = [leaves[position] for position in positions]
-    shapes, dtypes = [each.shape for each in tensors], [each.dtype for each in tensors]
+
+    def keep(question: Callable[[Any], object], wanted: object) -> None:
+        # A pass for each question is faster than a loop that asks them all.
+        answers = list(map(question, tensors))
+        if answers.count(wanted) < len(answers):
+            for column in positions, tensors:
+                column[:] = itertools.compress(column, (each == wanted for each in answers))
+
+    keep(attrgetter("is_cuda"), True)
+    if not tensors:
+        return [], []
+    keep(tensor.get_device, tensors[0].get_device())
+    keep(attrgetter("layout"), torch.strided)
+    keep(attrgetter("is_nested"), False)
+    keep(tensor.is_contiguous, True)
+    keep(tensor.is_neg, False)
+    keep(tensor.is_conj, False)
+    shapes, dtypes = list(map(attrgetter("shape"), tensors)), map(attrgetter("dtype"), tensors)
     addresses = list(map(tensor.data_ptr, tensors))
     return positions, View.contiguous(tensors, addresses, shapes, list(map(_from_torch, dtypes)))
 

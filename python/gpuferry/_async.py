@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from gpuferry import _completions, _libraries, _native, _operands, _pytree
 from gpuferry._errors import OutOfMemoryError
 from gpuferry._future import Transfer
@@ -21,6 +23,11 @@ def to_device_async(
     are ready in the order of that library's current stream when you take the result.
     """
     _completions.start()
+    if type(x) is np.ndarray and out is None and stream is None:
+        # The usual call, without the rest, whose code is likely to be out of the caches.
+        library = _libraries.choose(using, device)
+        job, arrays = library.start_upload([x], False)
+        return Transfer([job], _NewArrays(library, None, arrays))
     sources = _operands.host_sources(x)
     if device is None:
         device = device_of(stream)
@@ -81,16 +88,16 @@ def _snapshot(copies: Copies) -> Any:
     """Copies of the arrays, which later work on the originals follows. None if there is no room."""
     device, stream = copies.stream.device, copies.stream
     try:
-        arrays = device._allocate(_native.queue_duplicates, stream, copies.on_device)
+        arrays = device._allocate(
+            _native.queue_duplicates, stream, copies.on_device, will_wait=False
+        )
     except OutOfMemoryError:
         return None
-    taken = stream.record()
     if device.ordinal is None:
         # Libraries on the CPU know no streams.
-        taken.synchronize()
-    for later in copies.owners_streams():
-        if later.handle != stream.handle:
-            later.wait_event(taken)
+        stream.synchronize()
+    for later in copies.other_streams():
+        later.wait_event(stream.record())
     return arrays
 
 

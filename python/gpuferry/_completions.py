@@ -46,6 +46,8 @@ _watcher = _Watcher()
 
 def start() -> _native.CompletionQueue:
     """Call it before a job is started, so that watching that can't fail."""
+    if _watcher.queue is not None:
+        return _watcher.queue
     with _watcher.starting:
         if _watcher.queue is None:
             queue = _native.CompletionQueue()

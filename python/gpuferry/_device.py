@@ -12,6 +12,8 @@ from gpuferry._errors import OutOfMemoryError, StreamCapturedError, whole_number
 
 # With more held for other libraries' work, the host waits rather than run further ahead of it.
 _MOST_HELD = 2 << 30
+# An idle GPU passes an event well within this many seconds.
+_IDLE_LATENCY = 100e-6
 # Further ones replace the oldest, whose work goes on.
 _MOST_COPY_STREAMS = 64
 
@@ -106,7 +108,7 @@ class Device(_native.Device):
     def trim(self) -> None:
         """Waits for the device, and gives its idle device memory and pinned memory back."""
         self.synchronize()
-        self._record_deferred(0)
+        self._record_deferred(0, 0)
         self._trim()
 
     def _own_stream(self) -> _native.Stream:
@@ -118,15 +120,14 @@ class Device(_native.Device):
             return stream
 
     def _copy_stream(
-        self, direction: str, after: _native.Stream | None, is_urgent: bool = False
+        self, direction: str, after: _native.Stream, is_urgent: bool
     ) -> _native.Stream:
         """A stream for copies that run beside the user's kernels, after the work on `after` so far.
 
         Each stream of the user's has its own, so that a busy one holds up no other's copies.
         """
-        stream = self._copy_streams(direction, after.handle if after else None, is_urgent)
-        if after is not None:
-            stream.wait_event(after.record())
+        stream = self._copy_streams(direction, after.handle, is_urgent)
+        stream.wait_event(after.record())
         return stream
 
     def _new_copy_stream(self, direction: str, _: int | None, is_urgent: bool) -> _native.Stream:
@@ -146,18 +147,21 @@ class Device(_native.Device):
             for handle in _peers.streams_that_may_capture(self.ordinal):
                 self._borrow(handle).is_idle()
 
-    def _reclaim(self) -> None:
-        """Takes back what other libraries have let go. Only the user's own threads may call it."""
+    def _reclaim(self, will_wait: bool = True) -> None:
+        """Takes back what other libraries have let go. Only the user's own threads may call it.
+
+        A call that `will_wait` anyway gives an idle device the time to free it for that very call.
+        """
         if self._release_deferred():
             try:
                 self._check_no_capture()
             except StreamCapturedError:
                 return
-            self._record_deferred(_MOST_HELD)
+            self._record_deferred(_IDLE_LATENCY if will_wait else 0, _MOST_HELD)
 
-    def _allocate(self, call: Callable[..., _T], *arguments: Any) -> _T:
+    def _allocate(self, call: Callable[..., _T], *arguments: Any, will_wait: bool = True) -> _T:
         """Makes a call that allocates, and another once all that is idle has been given back."""
-        self._reclaim()
+        self._reclaim(will_wait)
         try:
             return call(*arguments)
         except OutOfMemoryError:

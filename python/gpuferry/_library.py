@@ -59,8 +59,8 @@ class Library:
 
     def start_upload(self, arrays: list[Host], is_urgent: bool) -> tuple[Job, list[Any]]:
         """A job, and the arrays that it fills: the library's, or `DeviceArray`s to adopt."""
-        stream = self.device._copy_stream("upload", None, is_urgent)
-        return self.device._allocate(_native.start_upload, stream, arrays)
+        stream = self.device._copy_streams("upload", None, is_urgent)
+        return self.device._allocate(_native.start_upload, stream, arrays, will_wait=False)
 
     def _upload(self, arrays: list[Host], stream: _native.Stream | None) -> list[DeviceArray]:
         return self.device._allocate(_native.upload, stream or self.device._own_stream(), arrays)

@@ -88,7 +88,7 @@ class _Storage:
 
     def _start(self, direction: str, flat: Tensor, after: Job | None) -> None:
         stream = _current_stream(self.device)
-        carrier = self.device._copy_stream(direction, stream)
+        carrier = self.device._copy_stream(direction, stream, False)
         if after is not None:
             _order(after, carrier)
         # It has no owner, since a job keeps its arrays until the host has seen its end.

@@ -30,11 +30,13 @@ class Copies:
         """Their sides among the host arrays of all leaves."""
         return [arrays[position] for position in self.positions]
 
-    def owners_streams(self) -> list[_native.Stream]:
-        """Where later work on the device's arrays is likely to go."""
-        device = self.stream.device
-        streams = [device._borrow(handle) for handle in self.owners if handle >= 0]
-        return streams + (device._current_streams() if min(self.owners) < 0 else [])
+    def other_streams(self) -> list[_native.Stream]:
+        """Where else than on `stream` later work on the device's arrays is likely to go."""
+        device, own = self.stream.device, self.stream.handle
+        streams = [device._borrow(each) for each in self.owners if each >= 0 and each != own]
+        if min(self.owners) < 0:
+            streams += [each for each in device._current_streams() if each.handle != own]
+        return streams
 
 
 def host_sources(x: Any) -> list[Host]:

@@ -46,7 +46,7 @@ def new_result(
     """
     size = math.prod(shape) * dtype.itemsize
     if size >= LEAST_PINNED_RESULT:
-        device._reclaim()
+        device._reclaim(will_wait=may_pin)
         with contextlib.suppress(OutOfMemoryError):
             if may_pin:
                 return _pinned(device, shape, dtype, zeroed=False)
@@ -64,12 +64,13 @@ def new_results(
     device: Device, sources: Sequence[DeviceArray | View], may_pin: bool
 ) -> list[NDArray[Any]]:
     """`new_result` for each source, with as little work as can be for a small one."""
-    empty, native = np.empty, _dtypes.native
     return [
-        empty(each.shape, native(each.dtype))
-        if each.nbytes < LEAST_PINNED_RESULT
-        else new_result(device, each.shape, native(each.dtype), may_pin)
-        for each in sources
+        new_result(device, source.shape, _dtypes.native(source.dtype), may_pin)
+        if small is None
+        else small
+        for source, small in zip(
+            sources, _native.empty_like_each(sources, LEAST_PINNED_RESULT - 1), strict=True
+        )
     ]
 
 

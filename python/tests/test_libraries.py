@@ -123,3 +123,22 @@ def test_libraries_are_imported_only_when_asked_for():
         except gpuferry.LibraryError as error:
             assert "install it" in str(error)
     """)
+
+
+@pytest.mark.gpu
+def test_a_pytree_of_mixed_tensors_comes_down_as_each_would(torch):
+    z = torch.randn(64, 64, dtype=torch.complex64, device="cuda")
+    odd = [
+        z.conj(),
+        z[0, :1].conj().imag,
+        z.T,
+        z.cpu(),
+        torch.nn.Parameter(z.real + 1),
+        z[:0],
+        z[0, 0],
+    ]
+    tree = [each for other in odd for each in (z + 1, other)]
+    for result, tensor in zip(to_host(tree), tree, strict=True):
+        assert_same(result, tensor.numpy(force=True))
+    with pytest.raises(gpuferry.ArrayTypeError, match="sparse"):
+        to_host([z, z.to_sparse()])

@@ -1,5 +1,7 @@
 //! An open device.
 
+use std::time::Duration;
+
 use gpuferry::{DeviceSelector, Error};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyString};
@@ -54,10 +56,10 @@ impl Device {
         Ok(self.inner()?.release_deferred())
     }
 
-    /// Records that event, and waits until at most `most_bytes` are held.
-    fn _record_deferred(&self, py: Python<'_>, most_bytes: usize) -> Result<()> {
-        let device = self.inner()?;
-        while let Some(oldest) = py.detach(|| device.record_deferred(most_bytes))? {
+    /// Records that event, gives it `seconds` to pass, and waits until at most `most_bytes` are held.
+    fn _record_deferred(&self, py: Python<'_>, seconds: f64, most_bytes: usize) -> Result<()> {
+        let (device, timeout) = (self.inner()?, Duration::from_secs_f64(seconds));
+        while let Some(oldest) = py.detach(|| device.record_deferred(timeout, most_bytes))? {
             wait_for(py, &oldest)?;
         }
         Ok(())

@@ -30,7 +30,7 @@ mod _native {
         dlpack::import_dlpack,
         event::Event,
         job::{CompletionQueue, Job},
-        operand::rows_of,
+        operand::{empty_like_each, rows_of},
         package::configure,
         pinned::PinnedMemory,
         pipeline::{fits_pipeline, run_pipeline},

@@ -85,5 +85,9 @@ struct LayoutsPage;
 struct TracingPage;
 
 #[cfg(doctest)]
+#[doc = include_str!("../../../docs/streams.md")]
+struct StreamsPage;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../../docs/guide.md")]
 struct GuidePage;

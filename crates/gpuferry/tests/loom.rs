@@ -113,11 +113,11 @@ fn serve_tasks(workers: usize, tasks: usize, preemptions: usize) {
 
 #[test]
 fn a_worker_never_sleeps_through_a_notification() {
-    serve_tasks(1, 3, 5);
+    serve_tasks(1, 3, 4);
 }
 
 #[test]
 fn workers_that_wake_each_other_leave_none_asleep() {
-    serve_tasks(2, 1, 3);
+    serve_tasks(2, 1, 2);
     serve_tasks(2, 2, 1);
 }

@@ -14,9 +14,6 @@ use crate::error::Result;
 use crate::host::backoff;
 use crate::order::ReleaseKind;
 
-/// An idle GPU passes an event well within this time.
-const IDLE_LATENCY: Duration = Duration::from_micros(100);
-
 impl Device {
     /// Takes the owner of `bytes` of device memory or pinned memory that other libraries may still be
     /// using, on any stream. It is dropped once the event of a later
@@ -41,12 +38,12 @@ impl Device {
     }
 
     /// Gives the owners that were deferred so far their event, as [`record`](Self::record) makes it,
-    /// and releases what it can. If more than `most_bytes` are still held, it returns the oldest
-    /// event that holds some: wait for that, and call this again.
-    pub fn record_deferred(&self, most_bytes: usize) -> Result<Option<Event>> {
+    /// waits for that for at most `timeout`, and releases what it can. If more than `most_bytes` are
+    /// still held, it returns the oldest event that holds some: wait for that, and call this again.
+    pub fn record_deferred(&self, timeout: Duration, most_bytes: usize) -> Result<Option<Event>> {
         let (deferred, releases) = (&self.shared.deferred, &self.shared.memory.releases);
         if let Some(fence) = deferred.fence_with(|| self.fence_after_all(), releases)? {
-            backoff::poll(IDLE_LATENCY, || !matches!(fence.query(), Ok(false)));
+            backoff::poll(timeout, || !matches!(fence.query(), Ok(false)));
         }
         self.release_deferred();
         let is_over = deferred.fenced_bytes.load(Ordering::Relaxed) > most_bytes;
