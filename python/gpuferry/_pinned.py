@@ -16,6 +16,8 @@ from gpuferry._native import DeviceArray, View
 
 # Pinning a smaller result would take longer than its download gains.
 LEAST_PINNED_RESULT = 256 << 10
+# Up to this many small results get an allocation each, so that keeping one doesn't keep the others.
+_MOST_APART = 64
 
 
 def pinned_empty(
@@ -64,14 +66,11 @@ def new_results(
     device: Device, sources: Sequence[DeviceArray | View], may_pin: bool
 ) -> list[NDArray[Any]]:
     """`new_result` for each source, with as little work as can be for a small one."""
-    return [
-        new_result(device, source.shape, _dtypes.native(source.dtype), may_pin)
-        if small is None
-        else small
-        for source, small in zip(
-            sources, _native.empty_like_each(sources, LEAST_PINNED_RESULT - 1), strict=True
-        )
-    ]
+    results = _native.small_results(sources, LEAST_PINNED_RESULT, _MOST_APART)
+    for position in [position for position, each in enumerate(results) if each is None]:
+        large = sources[position]
+        results[position] = new_result(device, large.shape, _dtypes.native(large.dtype), may_pin)
+    return results
 
 
 def _pinned(

@@ -62,7 +62,7 @@ def to_host(d: Any, *, out: Any = None, stream: Any = None) -> Any:
         source, carrier = _arrays.in_order(leaves[0], device, None)
         carrier._catch_up()
         result = _pinned.new_result(carrier.device, source.shape, _dtypes.native(source.dtype))
-        _native.copy(carrier, source, result)
+        _native.copy(carrier, source, result, False, True)
         return _pytree.rebuild(d, [result])
     jobs, results = _operands.for_download(d, leaves, out, stream, will_wait=True)
     for copies in jobs:

@@ -153,3 +153,19 @@ def test_threads_copy_at_once():
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(round_trips, range(8)))
+
+
+@pytest.mark.parametrize("count", [64, 700])
+def test_many_small_results_are_writable_arrays_that_keep_little_alive(count):
+    shapes = [(), (0, 3), (7,), (100, 300), (300_000,)]
+    arrays = [
+        random(shapes[at % (5 if at < 9 else 4)], ["u1", ">f4", "c8"][at % 3], at)
+        for at in range(count)
+    ]
+    results = to_host(to_device(arrays))
+    for result, array in zip(results, arrays, strict=True):
+        assert_same(result, array)
+        assert result.flags.writeable and result.flags.aligned and result.flags.c_contiguous
+        result[...] = 0
+    kept = results[2].base
+    assert kept is None if count == 64 else kept.nbytes < 9 * MIB

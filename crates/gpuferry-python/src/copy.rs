@@ -30,15 +30,17 @@ unsafe fn batch_of<'a>(
 }
 
 /// Copies after the stream's earlier work, and returns True when the bytes have arrived. With
-/// `if_idle`, it returns False instead of waiting for a busy stream.
+/// `if_idle`, it returns False instead of waiting for a busy stream. `is_fresh` says that the
+/// destination has just been allocated.
 #[pyfunction]
-#[pyo3(signature = (stream, source, destination, if_idle = false))]
+#[pyo3(signature = (stream, source, destination, if_idle = false, is_fresh = false))]
 pub(crate) fn copy(
     py: Python<'_>,
     stream: &Stream,
     source: Operand<'_>,
     destination: Operand<'_>,
     if_idle: bool,
+    is_fresh: bool,
 ) -> Result<bool> {
     if !if_idle {
         stream.catch_up(py)?;
@@ -47,11 +49,11 @@ pub(crate) fn copy(
     }
     let (sources, destinations) = ([source], [destination]);
     // SAFETY: both arrays are referenced for the call.
-    let batch = unsafe { batch_of(stream, &sources, &destinations, false) }?;
+    let batch = unsafe { batch_of(stream, &sources, &destinations, is_fresh) }?;
     py.detach(|| job::run(batch)).map(|()| true)
 }
 
-/// The same for many, as one job. `are_fresh` says that the destinations have just been allocated.
+/// The same for many, as one job.
 #[pyfunction]
 #[pyo3(signature = (stream, sources, destinations, are_fresh = false))]
 pub(crate) fn copy_all(

@@ -13,6 +13,7 @@ mod package;
 mod pinned;
 mod pipeline;
 mod process;
+mod results;
 mod stream;
 mod trace;
 mod upload;
@@ -30,10 +31,11 @@ mod _native {
         dlpack::import_dlpack,
         event::Event,
         job::{CompletionQueue, Job},
-        operand::{empty_like_each, rows_of},
+        operand::rows_of,
         package::configure,
         pinned::PinnedMemory,
         pipeline::{fits_pipeline, run_pipeline},
+        results::small_results,
         stream::Stream,
         trace::{Recording, Trace},
         upload::{duplicate, queue_duplicates, start_upload, upload},

@@ -1,12 +1,9 @@
 //! Any array that a copy can take: a NumPy array, a `DeviceArray` or a `View`.
 
 use std::borrow::Cow;
-use std::ffi::c_int;
 
 use gpuferry::{DeviceBuffer, RawArray};
-use numpy::{
-    PY_ARRAY_API, PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods,
-};
+use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
 use crate::array::DeviceArray;
@@ -26,10 +23,15 @@ pub(crate) fn elements_of<'a>(array: &'a Operand<'_>) -> Result<Cow<'a, RawArray
         return Ok(Cow::Borrowed(&view.get().elements));
     }
     let array = array.cast::<PyUntypedArray>().map_err(PyErr::from)?;
-    // SAFETY: the object is an array, and only its pointer is read.
-    let (address, dtype) = (unsafe { (*array.as_array_ptr()).fields.data }, array.dtype());
-    let elements = RawArray::on_host(address.expose_provenance(), array.shape(), dtype.itemsize());
+    let dtype = array.dtype();
+    let elements = RawArray::on_host(data_of(array), array.shape(), dtype.itemsize());
     in_byte_order(elements.with_byte_strides(array.strides())?, &dtype).map(Cow::Owned)
+}
+
+/// The address of its first element.
+pub(crate) fn data_of(array: &Bound<'_, PyUntypedArray>) -> usize {
+    // SAFETY: the object is an array, and only its pointer is read.
+    unsafe { (*array.as_array_ptr()).fields.data }.expose_provenance()
 }
 
 fn dtype_of<'py>(array: &Operand<'py>) -> Result<Bound<'py, PyArrayDescr>> {
@@ -57,30 +59,6 @@ pub(crate) fn buffers_of<'a>(arrays: &'a [Operand<'_>]) -> Result<Vec<&'a Device
     let mut buffers = ours.map(|ours| ours.get().storage.buffer()).collect::<Result<Vec<_>>>()?;
     buffers.dedup_by_key(|buffer| buffer.device_ptr());
     Ok(buffers)
-}
-
-/// An unwritten NumPy array for each source's elements, or None if they take more than `most_bytes`.
-#[pyfunction]
-pub(crate) fn empty_like_each<'py>(
-    sources: Vec<Operand<'py>>,
-    most_bytes: usize,
-) -> Result<Vec<Option<Operand<'py>>>> {
-    let empty_like = |source: &Operand<'py>| {
-        let (py, elements) = (source.py(), elements_of(source)?);
-        if elements.bytes() > most_bytes {
-            return Ok(None);
-        }
-        let (shape, dtype) = (elements.shape(), native_dtype_of(source)?.into_dtype_ptr());
-        let (rank, extents) = (shape.len().try_into().unwrap_or(c_int::MAX), shape.as_ptr());
-        // SAFETY: NumPy only reads the extents, which have the size of its own, and checks them. It
-        // takes over the reference to the type, and returns a new one to the array, or null.
-        let array = unsafe {
-            let array = PY_ARRAY_API.PyArray_Empty(py, rank, extents.cast_mut().cast(), dtype, 0);
-            Bound::from_owned_ptr_or_err(py, array)
-        };
-        Ok(Some(array?))
-    };
-    sources.iter().map(empty_like).collect()
 }
 
 /// `count` rows of a device array, from `first` on.

@@ -1,6 +1,5 @@
 //! Copies into new `DeviceArray`s, in row-major order and native byte order.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -25,8 +24,10 @@ unsafe fn copy_to_new<R: Send>(
     launch: impl FnOnce(Batch<'_>) -> Result<R> + Send,
 ) -> Result<(R, Vec<DeviceArray>)> {
     let dtypes = sources.iter().map(native_dtype_of).collect::<Result<Vec<_>>>()?;
-    let elements = sources.iter().map(|source| elements_of(source).map(Cow::into_owned));
-    let (elements, inner) = (elements.collect::<Result<Vec<_>>>()?, stream.inner()?);
+    let (mut elements, inner) = (Vec::with_capacity(sources.len()), stream.inner()?);
+    for source in sources {
+        elements.push(elements_of(source)?.into_owned());
+    }
     let (places, launched) = py.detach(|| {
         let mut batch = inner.batch();
         // SAFETY: the caller's promise.

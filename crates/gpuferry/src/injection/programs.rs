@@ -39,6 +39,8 @@ fn blocking(device: &Device, _: &dyn Fn()) -> Result<()> {
     stream.copy(&uploaded, &mut copied)?;
     assert!(stream.download(&copied)? == values);
     let small = device.stream()?;
+    // These take one slice each.
+    assert_eq!(stream.download(&stream.upload(&values[..9])?)?, values[..9]);
     assert_eq!(small.download(&small.upload(&values[..9])?)?, values[..9]);
     Ok(())
 }

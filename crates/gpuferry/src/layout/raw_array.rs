@@ -25,33 +25,34 @@ pub struct RawArray {
 
 impl RawArray {
     /// Host memory in row-major order with no gaps, from its first element's address.
+    #[inline]
     pub fn on_host(address: usize, shape: &[usize], element_bytes: usize) -> Self {
-        let mut next = element_bytes;
-        let stride = |&extent: &usize| {
-            let stride = next;
-            next = stride.saturating_mul(extent.max(1));
-            stride as isize
-        };
-        let mut strides: TinyVec<_> = shape.iter().rev().map(stride).collect();
-        strides.reverse();
+        let (mut strides, mut next) = (TinyVec::with_initial_len(shape.len()), element_bytes);
+        for (stride, &extent) in strides.iter_mut().zip(shape).rev() {
+            *stride = next as isize;
+            next = next.saturating_mul(extent.max(1));
+        }
         let shape = shape.into();
         Self { address, shape, strides, element_bytes, swapped: None, is_on_device: false }
     }
 
     /// The same for device memory.
+    #[inline]
     pub fn on_device(address: usize, shape: &[usize], element_bytes: usize) -> Self {
         Self { is_on_device: true, ..Self::on_host(address, shape, element_bytes) }
     }
 
     /// Gives each axis its distance in bytes between neighbours, which may be negative or zero.
-    pub fn with_byte_strides(self, strides: &[isize]) -> Result<Self> {
+    #[inline]
+    pub fn with_byte_strides(mut self, strides: &[isize]) -> Result<Self> {
         if strides.len() != self.shape.len() {
             return Err(invalid(format_args!(
                 "shape {:?} doesn't go with the strides {strides:?}; give each axis one stride",
                 self.shape()
             )));
         }
-        Ok(Self { strides: strides.into(), ..self })
+        self.strides.copy_from_slice(strides);
+        Ok(self)
     }
 
     /// Says that each element consists of numbers of `number_bytes` whose bytes are in reverse
@@ -76,6 +77,7 @@ impl RawArray {
     }
 
     /// The same elements in device memory at `address`, in row-major order and native byte order.
+    #[inline]
     pub fn packed_on_device(&self, address: usize) -> Self {
         Self::on_device(address, &self.shape, self.element_bytes)
     }
@@ -108,6 +110,18 @@ impl RawArray {
     /// Whether it is in device memory.
     pub fn is_on_device(&self) -> bool {
         self.is_on_device
+    }
+
+    /// Its addresses, if it is in row-major order and native byte order, has no gaps, and is not empty.
+    #[inline]
+    pub(crate) fn as_run(&self) -> Option<Range<usize>> {
+        let mut bytes = self.element_bytes;
+        for (&extent, &stride) in self.shape.iter().zip(&self.strides).rev() {
+            (extent == 1 || stride == bytes as isize).then_some(())?;
+            bytes = bytes.checked_mul(extent)?;
+        }
+        let is_plain = self.swapped.is_none() && (1..=isize::MAX as usize).contains(&bytes);
+        is_plain.then_some(self.address..self.address.checked_add(bytes)?)
     }
 
     /// From its lowest address to its highest, if those and its size are possible. It is not empty.

@@ -8,11 +8,11 @@ use super::future::CopyFuture;
 use crate::backend::{Access, Direction, callback};
 use crate::error::{Error, HandoverError, Result};
 use crate::host::pages::HUGE_PAGE;
-use crate::layout::{Pairing, RawArray};
+use crate::layout::RawArray;
 use crate::memory::{BufferReference, DeviceBuffer, StableBox};
 use crate::order::Queue;
 use crate::transfer::engine::{JobBuilder, ScopedJob};
-use crate::transfer::{self, Copies, RawCopy, Submitted, Transfer};
+use crate::transfer::{self, Copies, Pair, RawCopy, Submitted, Transfer};
 
 /// A blocking batch plans this many parts at a time, which bounds its memory.
 const MOST_PARTS_AT_ONCE: usize = 256;
@@ -82,9 +82,9 @@ impl<'a> Batch<'a> {
                 return Err(Error::invalid("copy", "both sides are host memory; copy on the host"));
             }
         };
-        if let Some(pairing) = Pairing::new(source, destination)? {
+        if let Some(pair) = Pair::new(source, destination)? {
             [source, destination].into_iter().try_for_each(|array| self.check_memory(array))?;
-            self.copies.add(direction, pairing);
+            self.copies.add(direction, pair);
         }
         self.follows_stream = true;
         Ok(())
@@ -233,7 +233,7 @@ impl<'a> Batch<'a> {
             return Ok(());
         }
         callback::forbid()?;
-        let span = array.span()?;
+        let span = array.as_run().map_or_else(|| array.span(), Ok)?;
         for address in [span.start, span.end - 1] {
             if let Err(place) = self.device_pages.binary_search(&(address / HUGE_PAGE)) {
                 self.stream.device.check_holds(address, &span)?;

@@ -215,11 +215,21 @@ impl<'a> Transfer<'a> {
         let (label, _waiting) = self.blocking_label(strategy.route(), queue);
         // The driver's own wait sees the end of earlier work sooner than polling would.
         self.wait_for_turn(queue)?;
-        let mut job = JobBuilder::blocking(self.resources.engine);
+        let (engine, bytes) = (self.resources.engine, self.copy.bytes());
+        // A trace gets its spans from the slices of a job.
+        if strategy == Strategy::Staged && label.is_none() {
+            // SAFETY: the endpoints borrow both sides for the call, and earlier work has ended.
+            let copied =
+                unsafe { engine.copy_single_slice(&self.copy, self.workload, self.urgency) };
+            if let Some(copied) = copied {
+                return copied.map(|()| CopyReport::new(Route::Staged, bytes, Refusals::default()));
+            }
+        }
+        let mut job = JobBuilder::blocking(engine);
         let route = self.stage(strategy, label, &mut job)?;
         // SAFETY: the endpoints borrow both sides until the wait is over, and earlier work has ended.
         let job = ScopedJob(unsafe { job.submit(None, None) });
-        Ok(CopyReport::new(route, self.copy.bytes(), job.wait()?))
+        Ok(CopyReport::new(route, bytes, job.wait()?))
     }
 
     /// Adds it to a job, by one of the staged strategies, and returns its route.

@@ -1,6 +1,7 @@
 //! The copies of a batch: it lets small ones travel together, and cuts large ones into parts.
 #![forbid(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::raw_copy::RawCopy;
@@ -22,10 +23,46 @@ static PADDING: [u8; 256] = [0; 256];
 /// A new buffer, and where in it an array lies.
 pub(crate) type Place = (Arc<DeviceBuffer<u8>>, usize);
 
+/// One copy. Most are flat, and thousands of those should take little memory.
+pub(crate) enum Pair {
+    Flat { addresses: [usize; 2], bytes: usize },
+    Shaped(Box<Pairing>),
+}
+
+impl Pair {
+    /// `None` if there is nothing to copy.
+    #[inline]
+    pub(crate) fn new(source: &RawArray, destination: &RawArray) -> Result<Option<Self>> {
+        if let (Some(from), Some(to)) = (source.as_run(), destination.as_run())
+            && (source.shape(), from.len()) == (destination.shape(), to.len())
+        {
+            return Ok(Some(Self::Flat { addresses: [from.start, to.start], bytes: from.len() }));
+        }
+        Ok(Pairing::new(source, destination)?.map(|pairing| Self::Shaped(Box::new(pairing))))
+    }
+
+    fn destination_span(&self) -> Range<usize> {
+        match self {
+            &Self::Flat { addresses: [_, start], bytes } => start..start + bytes,
+            Self::Shaped(pairing) => pairing.spans[1].clone(),
+        }
+    }
+
+    fn for_each_part(&self, visit: &mut impl FnMut(&Block) -> Result<()>) -> Result<()> {
+        let most = Copies::LARGEST_PART;
+        match self {
+            &Self::Flat { addresses: [from, to], bytes } => (0..bytes)
+                .step_by(most)
+                .try_for_each(|at| visit(&Block::flat(from + at, to + at, most.min(bytes - at)))),
+            Self::Shaped(pairing) => pairing.for_each_block(most, visit),
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Copies {
     /// In the order in which they were added.
-    pairs: Vec<(Direction, Pairing)>,
+    pairs: Vec<(Direction, Pair)>,
     /// Uploads of many arrays into one new buffer each.
     groups: Vec<RawCopy>,
 }
@@ -35,8 +72,8 @@ impl Copies {
     /// show in smaller ones.
     pub(crate) const LARGEST_PART: usize = 1 << 30;
 
-    pub(crate) fn add(&mut self, direction: Direction, pairing: Pairing) {
-        self.pairs.push((direction, pairing));
+    pub(crate) fn add(&mut self, direction: Direction, pair: Pair) {
+        self.pairs.push((direction, pair));
     }
 
     pub(crate) fn append(&mut self, mut other: Self) {
@@ -93,26 +130,34 @@ impl Copies {
         for (source, address) in members {
             let direction =
                 if source.is_on_device() { Direction::OnDevice } else { Direction::Upload };
-            let pairing = Pairing::new(source, &source.packed_on_device(address))?;
-            self.pairs.extend(pairing.map(|pairing| (direction, pairing)));
+            let pair = match source.as_run() {
+                Some(run) => Some(Pair::Flat { addresses: [run.start, address], bytes: run.len() }),
+                None => Pair::new(source, &source.packed_on_device(address))?,
+            };
+            self.pairs.extend(pair.map(|pair| (direction, pair)));
         }
         let added = &self.pairs[first..];
-        let blocks = added.iter().map_while(|(direction, pairing)| {
-            pairing.as_block().filter(|_| *direction == Direction::Upload)
-        });
-        let is_pinned = |block: &Block| {
-            block.axes.is_empty()
-                && backend.host_kind(block.addresses[0], block.run) == HostKind::Pinned
+        let is_pinned = |(_, pair): &(Direction, Pair)| match *pair {
+            Pair::Flat { addresses, bytes } => {
+                backend.host_kind(addresses[0], bytes) == HostKind::Pinned
+            }
+            Pair::Shaped(_) => false,
         };
-        if added.len() < 2 || blocks.clone().count() < added.len() || blocks.clone().all(is_pinned)
-        {
+        let are_uploads = added.iter().all(|(direction, _)| *direction == Direction::Upload);
+        if added.len() < 2 || !are_uploads || added.iter().all(is_pinned) {
             return Ok(());
         }
         // With the padding, the device's side is flat, and needs no kernel.
         let mut pieces = Pieces::default();
-        for block in blocks {
-            pieces.push_source(block);
-            let padding = block.bytes().wrapping_neg() % PADDING.len();
+        for (_, pair) in added {
+            match pair {
+                &Pair::Flat { addresses, bytes } => pieces.push(addresses[0], bytes),
+                Pair::Shaped(pairing) => match pairing.as_block() {
+                    Some(block) => pieces.push_source(block),
+                    None => return Ok(()),
+                },
+            }
+            let padding = pieces.bytes().wrapping_neg() % PADDING.len();
             pieces.push(PADDING.as_ptr().expose_provenance(), padding);
         }
         let bytes = pieces.bytes();
@@ -132,13 +177,13 @@ impl Copies {
         if self.pairs.len() < 2 {
             return false;
         }
-        let span = |position: usize| self.pairs[position].1.spans[1].clone();
+        let span = |position: usize| self.pairs[position].1.destination_span();
         let mut order = Vec::from_iter(0..self.pairs.len());
         order.sort_by_cached_key(|&position| span(position).start);
         let (mut is_overwritten, mut overlaps) = (vec![false; order.len()], false);
         for (&earlier, &later) in order.iter().zip(&order[1..]) {
             is_overwritten[earlier] =
-                span(earlier) == span(later) && flat(&self.pairs[later].1).is_some();
+                span(earlier) == span(later) && matches!(self.pairs[later].1, Pair::Flat { .. });
             overlaps |= !is_overwritten[earlier] && span(later).start < span(earlier).end;
         }
         let mut is_overwritten = is_overwritten.into_iter();
@@ -154,38 +199,33 @@ impl Copies {
         visit: &mut impl FnMut(RawCopy) -> Result<()>,
     ) -> Result<()> {
         self.groups.iter().cloned().try_for_each(&mut *visit)?;
-        let small = |pairing| flat(pairing).filter(|block| block.run < LEAST_ALONE_IN_PLACE);
+        let small = |pair: &Pair| match *pair {
+            Pair::Flat { addresses, bytes } if bytes < LEAST_ALONE_IN_PLACE => {
+                Some((addresses, bytes))
+            }
+            _ => None,
+        };
         let mut counts = [0; 3];
-        for (direction, pairing) in self.pairs.iter().filter(|_| !keep_order) {
-            counts[*direction as usize] += usize::from(small(pairing).is_some());
+        for (direction, pair) in self.pairs.iter().filter(|_| !keep_order) {
+            counts[*direction as usize] += usize::from(small(pair).is_some());
         }
         let mut gathered: [[Pieces; 2]; 3] = Default::default();
-        for &(direction, ref pairing) in &self.pairs {
+        for &(direction, ref pair) in &self.pairs {
             let (left, sides) =
                 (&mut counts[direction as usize], &mut gathered[direction as usize]);
             let gathers = *left >= FEWEST_GATHERED || sides[0].bytes() > 0;
-            let Some(block) = small(pairing).filter(|_| gathers) else {
-                pairing.for_each_block(Self::LARGEST_PART, &mut |block| {
-                    visit(RawCopy::of_block(direction, *block))
-                })?;
+            let Some((addresses, bytes)) = small(pair).filter(|_| gathers) else {
+                pair.for_each_part(&mut |block| visit(RawCopy::of_block(direction, *block)))?;
                 continue;
             };
-            sides.iter_mut().zip(block.addresses).for_each(|(side, at)| side.push(at, block.run));
+            sides.iter_mut().zip(addresses).for_each(|(side, at)| side.push(at, bytes));
             *left -= 1;
             let bytes = sides[0].bytes();
             if *left == 0 || bytes >= LARGEST_GROUP {
-                visit(RawCopy::of_pieces(
-                    direction,
-                    std::mem::take(sides).map(Some),
-                    [0; 2],
-                    bytes,
-                ))?;
+                let sides = std::mem::take(sides).map(Some);
+                visit(RawCopy::of_pieces(direction, sides, [0; 2], bytes))?;
             }
         }
         Ok(())
     }
-}
-
-fn flat(pairing: &Pairing) -> Option<&Block> {
-    pairing.as_block().filter(|block| block.axes.is_empty())
 }

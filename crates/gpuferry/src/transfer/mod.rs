@@ -25,7 +25,7 @@ pub(crate) use self::endpoint::Endpoint;
 pub use self::endpoint::{Destination, Source};
 pub(crate) use self::enqueue::enqueue;
 pub(crate) use self::fill::fill;
-pub(crate) use self::grouping::Copies;
+pub(crate) use self::grouping::{Copies, Pair};
 pub use self::lent::Lent;
 pub use self::owned::{HostMemory, HostSlices, OwnedDestination, OwnedSource};
 pub(crate) use self::raw_copy::RawCopy;

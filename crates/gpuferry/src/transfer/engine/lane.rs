@@ -10,7 +10,7 @@ use super::job::Client;
 use super::plan::{Plan, Step};
 use super::slice::{Executors, HeldSlot, Slice};
 use super::slicing::Workload;
-use super::slots::IdleSlots;
+use super::slots::{IdleSlots, Slot};
 use super::tuner::Tuner;
 use crate::backend::{Direction, SharedBackend};
 use crate::error::Result;
@@ -18,7 +18,7 @@ use crate::order::Queue;
 
 pub(super) struct Lane {
     direction: Direction,
-    queue: Queue,
+    queue: Arc<Queue>,
     /// They take turns, a slice at a time.
     clients: VecDeque<ClientPlans>,
     /// The oldest first.
@@ -57,7 +57,7 @@ pub(super) struct Poll<'a> {
 impl Lane {
     pub(super) fn new(backend: &SharedBackend, direction: Direction) -> Result<Self> {
         let (queue, (clients, slices, tuners)) =
-            (Queue::internal(backend, "staging")?, Default::default());
+            (Arc::new(Queue::internal(backend, "staging")?), Default::default());
         Ok(Self { direction, queue, clients, slices, held_slots: 0, tuners })
     }
 
@@ -71,6 +71,18 @@ impl Lane {
 
     pub(super) fn is_busy(&self) -> bool {
         !(self.clients.is_empty() && self.slices.is_empty())
+    }
+
+    /// Lends a pinned slot and its stream to a copy that is no job, if it has nothing else to do.
+    pub(super) fn lend_if_idle(&mut self, slots: &mut IdleSlots) -> Option<(Slot, Arc<Queue>)> {
+        let slot = (!self.is_busy() && self.held_slots == 0).then(|| slots.take_pinned())??;
+        self.held_slots += 1;
+        Some((slot, self.queue.clone()))
+    }
+
+    pub(super) fn take_back(&mut self, slot: Slot, slots: &mut IdleSlots) {
+        slots.give_back(slot);
+        self.held_slots -= 1;
     }
 
     /// Does whatever can be done without waiting, and returns whether there was any.
@@ -192,8 +204,7 @@ impl Lane {
 
     fn take_slot_back(&mut self, slice: &mut Slice, slots: &mut IdleSlots) {
         let Some(HeldSlot { slot, stores, tuned_at }) = slice.slot.take() else { return };
-        slots.give_back(slot);
-        self.held_slots -= 1;
+        self.take_back(slot, slots);
         if let Some(since) = tuned_at {
             self.tuner(&slice.plan).note(stores, slice.range.len(), since.elapsed());
         }

@@ -25,6 +25,7 @@ mod protocol;
 mod runtime;
 mod scheduler;
 mod scratch;
+mod single_slice;
 mod slice;
 mod slicing;
 mod slots;

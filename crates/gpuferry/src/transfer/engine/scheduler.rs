@@ -14,7 +14,7 @@ use super::lane::{FollowUp, Lane, Poll};
 use super::plan::Plan;
 use super::scratch::SharedScratch;
 use super::slice::Executors;
-use super::slots::{IdleSlots, SlotAllocator};
+use super::slots::{IdleSlots, Slot, SlotAllocator};
 use super::workers::WorkerPool;
 use crate::backend::{Direction, SharedBackend};
 use crate::error::Result;
@@ -182,6 +182,25 @@ impl Scheduler {
         } else {
             Activity::WaitingForFences
         }
+    }
+
+    /// Lends `copy` a slot and a stream of this lane, if that is idle.
+    #[inline]
+    pub(super) fn with_idle_lane<R>(
+        &self,
+        urgency: Urgency,
+        direction: Direction,
+        copy: impl FnOnce(&Slot, &Queue) -> R,
+    ) -> Option<R> {
+        let lane = lane_index(urgency, direction);
+        let (slot, queue) = {
+            let State { lanes, slots, .. } = &mut *self.state.try_lock()?;
+            lanes[lane].lend_if_idle(slots)?
+        };
+        let copied = copy(&slot, &queue);
+        let State { lanes, slots, .. } = &mut *self.state.lock();
+        lanes[lane].take_back(slot, slots);
+        Some(copied)
     }
 
     /// Unpins the idle slots.

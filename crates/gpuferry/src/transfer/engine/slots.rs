@@ -127,6 +127,10 @@ impl IdleSlots {
         self.slots.pop()
     }
 
+    pub(super) fn take_pinned(&mut self) -> Option<Slot> {
+        self.slots.pop_if(|slot| slot.is_pinned())
+    }
+
     pub(super) fn give_back(&mut self, slot: Slot) {
         self.slots.insert(if slot.is_pinned() { self.slots.len() } else { 0 }, slot);
     }

@@ -1,0 +1,57 @@
+//! A blocking copy of one slice, which its own thread does alone. It has nothing to overlap, and on
+//! cold caches making a job and polling it would add a fifth to its time.
+
+use std::convert::Infallible;
+
+use super::device_engine::Engine;
+use super::slicing::{Slicing, Workload};
+use crate::backend::Direction;
+use crate::error::Result;
+use crate::host;
+use crate::host::copy::StorePolicy;
+use crate::order::Urgency;
+use crate::route::Route;
+use crate::transfer::enqueue::enqueue;
+use crate::transfer::raw_copy::RawCopy;
+
+impl Engine {
+    /// `None`, with nothing done, unless the copy is that small and its lane is idle.
+    ///
+    /// # Safety
+    /// Both sides are valid during the call, and nothing else conflicts with the copy.
+    #[inline]
+    pub(crate) unsafe fn copy_single_slice(
+        &self,
+        copy: &RawCopy,
+        workload: Workload,
+        urgency: Urgency,
+    ) -> Option<Result<()>> {
+        let (scheduler, bytes) = (&self.scheduler, copy.bytes());
+        let slot_bytes = scheduler.slot_allocator.slot_bytes;
+        let slicing = Slicing::new(copy, workload, urgency, self.workers(), slot_bytes);
+        if slicing.helpers > 0 || slicing.end_of_slice(0) < bytes {
+            return None;
+        }
+        let stores = slicing.stores(0).unwrap_or(StorePolicy::NonTemporal);
+        scheduler.with_idle_lane(urgency, copy.direction, |slot, queue| {
+            let copy_on_host = || {
+                let stage = copy.host_stage(0..bytes, slot.address());
+                let Ok(()) = stage.for_each_block::<Infallible>(0..bytes, &mut |block| {
+                    // SAFETY: the caller's promise. The slot is ours, idle, and large enough.
+                    unsafe { host::copy::block(block, stores) };
+                    Ok(())
+                });
+            };
+            let stage = copy.device_stage(0..bytes, slot.address());
+            // SAFETY: as above, and `run` waits for the copy, after an error too.
+            let dma =
+                || queue.run(&[], |_, _| unsafe { enqueue(queue, &stage, Route::Staged, urgency) });
+            if copy.direction == Direction::Upload {
+                copy_on_host();
+                dma()
+            } else {
+                dma().map(|()| copy_on_host())
+            }
+        })
+    }
+}
