@@ -162,14 +162,20 @@ def plain_tensors(leaves: list[Any]) -> tuple[list[int], list[View]]:
     if not tensors:
         return [], []
     keep(tensor.get_device, tensors[0].get_device())
-    keep(attrgetter("layout"), torch.strided)
-    keep(attrgetter("is_nested"), False)
-    keep(tensor.is_contiguous, True)
-    keep(tensor.is_neg, False)
-    keep(tensor.is_conj, False)
-    shapes, dtypes = list(map(attrgetter("shape"), tensors)), map(attrgetter("dtype"), tensors)
-    addresses = list(map(tensor.data_ptr, tensors))
-    return positions, View.contiguous(tensors, addresses, shapes, list(map(_from_torch, dtypes)))
+    try:
+        keep(tensor.is_contiguous, True)
+        keep(tensor.is_neg, False)
+        dtypes = list(map(attrgetter("dtype"), tensors))
+        if any(each.is_complex for each in set(dtypes)):
+            keep(tensor.is_conj, False)
+            dtypes = list(map(attrgetter("dtype"), tensors))
+        addresses = list(map(tensor.data_ptr, tensors))
+        shapes = list(map(attrgetter("shape"), tensors))
+        dtypes = list(map(_from_torch, dtypes))
+    except (RuntimeError, ArrayTypeError):
+        # One is sparse, nested or quantized, which `in_order` explains.
+        return [], []
+    return positions, View.contiguous(tensors, addresses, shapes, dtypes)
 
 
 def check_fit(source: Described, out: Described, role: str = "out") -> None:

@@ -178,7 +178,10 @@ def queue_duplicates(
     stream: Stream, sources: Sequence[DeviceArray | View]
 ) -> list[DeviceArray]: ...
 def small_results(
-    sources: Sequence[DeviceArray | View], limit: int, most_apart: int
+    sources: Sequence[DeviceArray | View],
+    limit: int,
+    most_apart: int,
+    new_block: Callable[[int], NDArray[Any]],
 ) -> list[Any]: ...
 def rows_of(array: DeviceArray | View, first: int, count: int) -> View: ...
 def copy_all(

@@ -66,7 +66,11 @@ def new_results(
     device: Device, sources: Sequence[DeviceArray | View], may_pin: bool
 ) -> list[NDArray[Any]]:
     """`new_result` for each source, with as little work as can be for a small one."""
-    results = _native.small_results(sources, LEAST_PINNED_RESULT, _MOST_APART)
+
+    def new_block(size: int) -> NDArray[Any]:
+        return new_result(device, (size,), np.dtype("u1"), may_pin)
+
+    results = _native.small_results(sources, LEAST_PINNED_RESULT, _MOST_APART, new_block)
     for position in [position for position, each in enumerate(results) if each is None]:
         large = sources[position]
         results[position] = new_result(device, large.shape, _dtypes.native(large.dtype), may_pin)

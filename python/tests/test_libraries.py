@@ -1,6 +1,7 @@
 """Arrays of NumPy, PyTorch, CuPy and JAX, as results, sources and destinations."""
 
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -140,5 +141,8 @@ def test_a_pytree_of_mixed_tensors_comes_down_as_each_would(torch):
     tree = [each for other in odd for each in (z + 1, other)]
     for result, tensor in zip(to_host(tree), tree, strict=True):
         assert_same(result, tensor.numpy(force=True))
-    with pytest.raises(gpuferry.ArrayTypeError, match="sparse"):
-        to_host([z, z.to_sparse()])
+    with warnings.catch_warnings(action="ignore"):
+        refused = [z.to_sparse(), z.to_sparse_csr(), torch.nested.nested_tensor([z.real, z.imag])]
+    for other in refused:
+        with pytest.raises(gpuferry.ArrayTypeError, match="sparse, nested"):
+            to_host([z, other])

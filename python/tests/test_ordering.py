@@ -1,5 +1,6 @@
 """Other libraries' pending work, on a GPU. Each case first stalls the stream in question."""
 
+import gc
 import threading
 
 import numpy as np
@@ -136,15 +137,18 @@ def test_a_new_array_neither_waits_nor_overwrites_memory_in_use(peer, size):
 def test_an_asynchronous_download_lies_between_earlier_and_later_work(peer, size):
     d = peer.full(size, 0)
     tree = [d, d[::2], OnlyDlpack(d), OnlyInterface(d, peer.handle or 1), *[d[:9]] * 5]
-    to_host_async(tree).result(), to_host_async(d).result()
+    # Making a stream, and collecting garbage, may take longer than the stall.
+    side = gpuferry.Stream()
+    to_host_async(tree, stream=side).result(), to_host_async(d).result(), gc.collect()
     end = peer.stall(0.3)
     d += 1
-    transfers = [to_host_async(d), to_host_async(tree, stream=gpuferry.Stream())]
+    transfers = [to_host_async(d), to_host_async(tree, stream=side)]
     d += 1
     in_place = to_host_async(d, snapshot=False)
-    assert not (end.query() or in_place.done() or any(each.done() for each in transfers))
+    have_ended = [end.query(), *(each.done() for each in [in_place, *transfers])]
     assert holds(in_place.result(), 2) and holds(transfers[0].result(), 1)
     assert all(holds(each, 1) for each in transfers[1].result())
+    assert have_ended == [False] * 4
 
 
 @sizes

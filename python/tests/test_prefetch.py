@@ -2,24 +2,12 @@
 
 import itertools
 import threading
-import time
 
 import numpy as np
 import pytest
 
 from gpuferry import DeviceArray, prefetch, to_host
 from rig import MIB, assert_same, by_its_library, whole
-
-
-def wait_until(holds):
-    deadline = time.monotonic() + 30
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
-
-
-def no_thread_is_left():
-    return not any(thread.name.startswith("gpuferry") for thread in threading.enumerate())
 
 
 def numbers(batches):
@@ -48,12 +36,11 @@ def test_what_is_no_array_of_numbers_passes_through():
 
 
 def test_it_reads_ahead_by_its_depth_and_no_further():
-    asked = []
+    asked, threads = [], set(threading.enumerate())
     batches = prefetch((asked.append(at) or np.array(at) for at in itertools.count()), depth=3)
     assert numbers([next(batches)]) == [0]
     assert len(asked) == 4
-    del batches
-    wait_until(no_thread_is_left)
+    assert set(threading.enumerate()) <= threads
 
 
 def test_an_exception_arrives_in_its_turn():

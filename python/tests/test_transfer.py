@@ -163,8 +163,8 @@ def test_many_small_results_are_writable_arrays_that_keep_little_alive(count):
         for at in range(count)
     ]
     results = to_host(to_device(arrays))
-    for result, array in zip(results, arrays, strict=True):
-        assert_same(result, array)
+    for result, expected in zip(results, arrays, strict=True):
+        assert_same(result, expected)
         assert result.flags.writeable and result.flags.aligned and result.flags.c_contiguous
         result[...] = 0
     kept = results[2].base

@@ -79,7 +79,7 @@ pub struct ViewArguments {
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum Suite {
-    /// Plain copies of every size, from ordinary and pinned memory
+    /// Plain copies of every size, from pageable and pinned memory
     Copy,
     /// Rows of every width, a crop of a volume, and a transposed matrix
     Pitched,

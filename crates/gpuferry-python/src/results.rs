@@ -10,19 +10,19 @@ use pyo3::prelude::*;
 use crate::error::Result;
 use crate::operand::{Operand, data_of, elements_of, native_dtype_of};
 
-/// NumPy asks for huge pages for this much, where arrays of their own would fault page by page. It
-/// also bounds the memory that one surviving array keeps.
+/// It bounds the memory that one surviving array keeps.
 const BLOCK_BYTES: usize = 8 << 20;
 const ALIGNMENT: usize = 64;
 
 /// An unwritten array for each source's elements, or None if they take `limit` bytes or more. If there
-/// are more than `most_apart` arrays, they share blocks of memory.
+/// are more than `most_apart` arrays, they share blocks, which spares a page fault for each.
+/// `new_block` gives a writable, contiguous array of so many bytes.
 #[pyfunction]
 pub(crate) fn small_results<'py>(
-    py: Python<'py>,
     sources: Vec<Operand<'py>>,
     limit: usize,
     most_apart: usize,
+    new_block: &Bound<'py, PyAny>,
 ) -> Result<Vec<Option<Operand<'py>>>> {
     let room_for = |source| {
         let bytes = elements_of(source)?.bytes();
@@ -39,13 +39,12 @@ pub(crate) fn small_results<'py>(
         };
         if are_shared && free.len() < room {
             let bytes = unplaced.min(BLOCK_BYTES).max(room);
-            // SAFETY: it has no place.
-            let new = unsafe { new_array(&[bytes + ALIGNMENT], numpy::dtype::<u8>(py), None) }?;
+            let new = new_block.call1((bytes + ALIGNMENT,))?;
             let start = data_of(new.cast().map_err(PyErr::from)?).next_multiple_of(ALIGNMENT);
             (block, free) = (Some(new), start..start + bytes);
         }
         let place = block.as_ref().map(|block| (block, free.start));
-        // SAFETY: the block has room for the source's elements at that address.
+        // SAFETY: the package made the block, so it has room for the source's elements at that address.
         let array =
             unsafe { new_array(elements_of(source)?.shape(), native_dtype_of(source)?, place) };
         results.push(Some(array?));

@@ -1,4 +1,4 @@
-//! Adds two ordinary vectors on the GPU, with upload, kernel and download overlapped.
+//! Adds two pageable vectors on the GPU, with upload, kernel and download overlapped.
 
 use gpuferry::{AddKernel, Device, Pipeline};
 

@@ -16,7 +16,7 @@ fn main() -> gpuferry::Result<()> {
     let (mut large_on_gpu, mut small_on_gpu) = (gpu.zeros(large.len())?, gpu.zeros(small.len())?);
 
     for priority in [Priority::Normal, Priority::High] {
-        // Make it first: only copies that are queued while it exists leave gaps for it.
+        // Make it first: only copies that are queued while it exists make way for it.
         let stream = gpu.stream_builder().priority(priority).build()?;
         let waited = bulk.scope(|s| {
             s.copy(&large, &mut large_on_gpu)?;

@@ -57,8 +57,8 @@ pub(crate) fn spin() {
     std::thread::yield_now();
 }
 
-/// A mutex for sections of microseconds that many busy threads enter. It spins for longer than an
-/// ordinary one, since a thread that sleeps on it would hold up all behind it while it wakes.
+/// A mutex for sections of microseconds that many busy threads enter. It spins for longer than a
+/// plain one, since a thread that sleeps on it would hold up all behind it while it wakes.
 #[derive(Default)]
 pub(crate) struct BusyMutex<T>(Mutex<T>);
 

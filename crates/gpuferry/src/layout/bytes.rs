@@ -131,7 +131,7 @@ impl ByteLayout {
     }
 
     /// Each axis has to step over all that the axes with shorter strides cover. Every part of an
-    /// ordinary array passes.
+    /// plain array passes.
     #[inline]
     pub(crate) fn check_disjoint(&self) -> Result<()> {
         // Row-major order is the rule, and needs no sorting.

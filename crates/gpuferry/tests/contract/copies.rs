@@ -94,14 +94,14 @@ fn sizes_around_two_and_four_gibibytes_are_exact(rig: &Rig) -> Result<()> {
 }
 
 fn the_route_follows_size_and_kind_of_memory(rig: &Rig) -> Result<()> {
-    let (ordinary, pinned) = (vec![1u8; 8 * MIB], rig.device.pinned_zeros::<u8>(8 * MIB)?);
+    let (pageable, pinned) = (vec![1u8; 8 * MIB], rig.device.pinned_zeros::<u8>(8 * MIB)?);
     let mut buffer = rig.device.zeros::<u8>(8 * MIB)?;
     for (choice, source, expected) in [
-        (RouteChoice::Auto, &ordinary[..KIB], Route::Driver),
-        (RouteChoice::Auto, &ordinary[..], Route::Staged),
+        (RouteChoice::Auto, &pageable[..KIB], Route::Driver),
+        (RouteChoice::Auto, &pageable[..], Route::Staged),
         (RouteChoice::Auto, &pinned[7..KIB], Route::Pinned),
-        (RouteChoice::Driver, &ordinary[..], Route::Driver),
-        (RouteChoice::Staged, &ordinary[..KIB], Route::Staged),
+        (RouteChoice::Driver, &pageable[..], Route::Driver),
+        (RouteChoice::Staged, &pageable[..KIB], Route::Staged),
         (RouteChoice::Staged, &pinned[..], Route::Pinned),
     ] {
         let report = rig

@@ -15,7 +15,7 @@ crate::cases![
     an_abandoned_buffer_is_released_after_its_copy,
     a_users_drop_runs_in_no_drop_of_ours_and_may_panic,
     abandoned_copies_do_not_use_up_the_budget,
-    ordinary_memory_is_copied_within_the_call,
+    pageable_memory_is_copied_within_the_call,
     a_refused_buffer_comes_back,
     one_buffer_goes_up_and_comes_down_on_four_streams,
     lent_memory_is_ordered_between_streams,
@@ -114,7 +114,7 @@ fn abandoned_copies_do_not_use_up_the_budget(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-fn ordinary_memory_is_copied_within_the_call(rig: &Rig) -> Result<()> {
+fn pageable_memory_is_copied_within_the_call(rig: &Rig) -> Result<()> {
     for size in [0, 99, 4 * MIB] {
         let (values, mut buffer) = (Arc::<[u8]>::from(random(size, 3)), rig.device.zeros(size)?);
         assert!(rig.stream.start_upload(values.clone(), &mut buffer)?.is_complete()? || size == 0);
@@ -141,9 +141,9 @@ fn a_refused_buffer_comes_back(rig: &Rig) -> Result<()> {
 
 fn one_buffer_goes_up_and_comes_down_on_four_streams(rig: &Rig) -> Result<()> {
     let (streams, mut expected) = (rig.streams()?, random::<u32>(4 * MIB - 5, 4));
-    let (mut ordinary, mut pinned) = (expected.clone(), rig.device.pinned_from(&expected)?);
+    let (mut pageable, mut pinned) = (expected.clone(), rig.device.pinned_from(&expected)?);
     apply_affine(&mut expected, 3, 0);
-    for host in [&mut ordinary[..], &mut pinned] {
+    for host in [&mut pageable[..], &mut pinned] {
         let mut buffer = rig.device.zeros(host.len())?;
         rig.stream.scope(|s| {
             let parts = s.lend(host).chunks(MIB)?.zip(buffer.chunks_mut(MIB)?);

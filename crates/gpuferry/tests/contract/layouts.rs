@@ -105,7 +105,7 @@ fn random_layouts_agree_with_the_naive_copy_on_every_route(rig: &Rig) -> Result<
 }
 
 fn large_layouts_cross_slots_and_bands(rig: &Rig) -> Result<()> {
-    // Elements of 24 bytes straddle the ends of slices and bands.
+    // Elements of 24 bytes straddle the ends of slices and tiles.
     let place = |strides: [isize; 3]| {
         Placement::<[u32; 6]>::new(&[3, 701, 1103], &strides.map(|stride| 24 * stride), [1, 3])
     };
@@ -215,9 +215,9 @@ fn pitched_buffers_have_aligned_rows(rig: &Rig) -> Result<()> {
 }
 
 fn the_route_follows_width_and_kind_of_memory(rig: &Rig) -> Result<()> {
-    let (ordinary, pinned) = (vec![1u8; 4 * MIB], rig.device.pinned_zeros::<u8>(4 * MIB)?);
+    let (pageable, pinned) = (vec![1u8; 4 * MIB], rig.device.pinned_zeros::<u8>(4 * MIB)?);
     let mut buffer = rig.device.zeros::<u8>(4 * MIB)?;
-    for (layout, for_ordinary, for_pinned) in [
+    for (layout, for_pageable, for_pinned) in [
         (Layout::pitched([4, 200], 256)?, Route::Driver, Route::Pinned),
         (Layout::pitched([4000, 1000], 1024)?, Route::Staged, Route::Pinned),
         (Layout::pitched([100_000, 4], 16)?, Route::Staged, Route::Repacked),
@@ -225,7 +225,7 @@ fn the_route_follows_width_and_kind_of_memory(rig: &Rig) -> Result<()> {
         // It merges into one run.
         (Layout::contiguous([10, 10, 10])?, Route::Driver, Route::Pinned),
     ] {
-        for (memory, expected) in [(&ordinary[..], for_ordinary), (&pinned, for_pinned)] {
+        for (memory, expected) in [(&pageable[..], for_pageable), (&pinned, for_pinned)] {
             let report = rig.stream.copy(layout.over(memory), buffer.slice_mut(..layout.len())?)?;
             assert_eq!(report.route, expected, "{layout:?}");
         }

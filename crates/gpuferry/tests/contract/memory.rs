@@ -12,7 +12,7 @@ crate::cases![
     unwritten_pinned_memory_skips_the_zeroing,
     impossible_sizes_are_errors,
     pinned_sizes_are_not_rounded_up_far,
-    pinned_memory_is_the_hosts_ordinary_kind,
+    pinned_memory_is_plain_host_memory,
     the_pinned_pool_keeps_to_its_budget,
     staging_pins_only_on_need_and_within_its_share,
     dropped_device_memory_is_released,
@@ -100,7 +100,7 @@ fn pinned_sizes_are_not_rounded_up_far(rig: &Rig) -> Result<()> {
 }
 
 /// Write-combined memory, which the CPU reads slowly, would be a shared mapping of the driver's.
-fn pinned_memory_is_the_hosts_ordinary_kind(rig: &Rig) -> Result<()> {
+fn pinned_memory_is_plain_host_memory(rig: &Rig) -> Result<()> {
     let buffer = rig.device.pinned_from(&vec![1u8; 8 * MIB])?;
     let holds_it = |line: &&str| {
         let [start, end] = [0, 1]

@@ -34,7 +34,7 @@ fn priorities_follow_the_devices_range(rig: &Rig) -> Result<()> {
 
 fn a_bulk_copy_is_queued_at_once_and_keeps_its_place(rig: &Rig) -> Result<()> {
     let _urgent = stream(rig, Priority::High)?;
-    // The last slice falls on the copy's own stream, and then on its companion.
+    // The last slice falls on the copy's own stream, and then on the second one.
     for len in [4 * MIB + 1, 8 * MIB] {
         let source = rig.device.pinned_from(&random::<u32>(len, 1))?;
         let (mut result, mut buffer) = (rig.device.pinned_zeros(len)?, rig.device.zeros(len)?);
@@ -102,9 +102,9 @@ fn urgent_and_bulk_copies_share_the_link(rig: &Rig) -> Result<()> {
 
 fn a_pipeline_makes_way_too(rig: &Rig) -> Result<()> {
     let (_urgent, mut expected) = (stream(rig, Priority::High)?, random::<u32>(12 * MIB, 2));
-    let (mut ordinary, mut pinned) = (expected.clone(), rig.device.pinned_from(&expected)?);
+    let (mut pageable, mut pinned) = (expected.clone(), rig.device.pinned_from(&expected)?);
     apply_affine(&mut expected, 3, 0);
-    for (host, rows) in [(&mut ordinary[..], 3 * MIB), (&mut pinned, MIB + 1)] {
+    for (host, rows) in [(&mut pageable[..], 3 * MIB), (&mut pinned, MIB + 1)] {
         Pipeline::new(&rig.device)
             .in_place(&mut *host)
             .chunk_rows(rows)

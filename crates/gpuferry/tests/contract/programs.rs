@@ -31,8 +31,8 @@ struct Step {
 enum Action {
     Fill,
     Kernel,
-    UploadOrdinary,
-    DownloadOrdinary,
+    UploadPageable,
+    DownloadPageable,
     UploadOwned,
     DownloadOwned,
     UploadLent,
@@ -70,8 +70,8 @@ fn step(actions: Vec<Action>) -> impl Strategy<Value = Step> {
 
 fn steps(count: Range<usize>) -> impl Strategy<Value = Vec<Step>> {
     use Action::*;
-    let uploads = [UploadOrdinary, UploadOwned, UploadLent];
-    let downloads = [DownloadOrdinary, DownloadOwned, DownloadLent];
+    let uploads = [UploadPageable, UploadOwned, UploadLent];
+    let downloads = [DownloadPageable, DownloadOwned, DownloadLent];
     let others = [Fill, Kernel, CopyToNext, KernelToNext, Split, Replace, Synchronize, ByHand];
     prop::collection::vec(step([&uploads[..], &downloads, &others].concat()), count)
 }
@@ -118,14 +118,14 @@ impl<'a> Machine<'a> {
                 apply_affine(model, value | 1, 0);
                 rig.launch_affine(stream, part, value | 1, 0)
             }
-            Action::UploadOrdinary | Action::UploadOwned => {
+            Action::UploadPageable | Action::UploadOwned => {
                 model.copy_from_slice(&random(range.len(), value.into()));
-                if action == Action::UploadOrdinary {
+                if action == Action::UploadPageable {
                     return stream.copy(&*model, part).map(drop);
                 }
                 Ok(stream.start_upload(rig.device.pinned_from(model)?, part).map(drop)?)
             }
-            Action::DownloadOrdinary => {
+            Action::DownloadPageable => {
                 stream.download(&part).map(|values| assert_same(&values, model))
             }
             Action::DownloadOwned => {

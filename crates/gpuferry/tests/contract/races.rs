@@ -236,10 +236,10 @@ fn a_seed_picks_a_schedule_and_repeats_it(rig: &Rig) -> Result<()> {
 fn a_seed_repeats_the_schedule_of_a_pipeline(rig: &Rig) -> Result<()> {
     let schedule = |seed| -> Result<Vec<(usize, usize)>> {
         let (rig, (tell, told)) = (rig.fresh_checked(seed)?, channel());
-        let (streams, mut ordinary) = (rig.streams()?, vec![0u32; MIB / 4]);
-        let pinned = rig.device.pinned_from(&ordinary)?;
+        let (streams, mut pageable) = (rig.streams()?, vec![0u32; MIB / 4]);
+        let pinned = rig.device.pinned_from(&pageable)?;
         Pipeline::new(&rig.device)
-            .in_place(&mut ordinary)
+            .in_place(&mut pageable)
             .input(&pinned)
             .chunk_rows(MIB / 32)
             .run(|chunk| {

@@ -29,12 +29,12 @@ fn a_download_sees_earlier_work_on_every_kind(rig: &Rig) -> Result<()> {
             value += 7;
             rig.delay(stream)?;
             stream.fill(&mut buffer, value)?;
-            let ordinary = stream.scope(|s| {
+            let pageable = stream.scope(|s| {
                 s.copy(&buffer, &mut pinned)?;
                 stream.download(&buffer)
             })?;
             assert_same(&pinned, &vec![value; size]);
-            assert_same(&ordinary, &pinned);
+            assert_same(&pageable, &pinned);
             Ok(())
         })?;
     }
@@ -66,8 +66,8 @@ fn the_legacy_stream_takes_turns_with_blocking_ones(rig: &Rig) -> Result<()> {
 
 fn a_blocking_copy_takes_its_turn_by_every_route(rig: &Rig) -> Result<()> {
     let [_, blocking, _, legacy] = &rig.streams()?;
-    let (ordinary, pinned) = (vec![1u8; 4 * MIB], rig.device.pinned_zeros::<u8>(MIB)?);
-    for source in [&ordinary[..], &ordinary[..99], &pinned] {
+    let (pageable, pinned) = (vec![1u8; 4 * MIB], rig.device.pinned_zeros::<u8>(MIB)?);
+    for source in [&pageable[..], &pageable[..99], &pinned] {
         let mut buffer = rig.stream.upload(source)?;
         for (first, second) in [(legacy, blocking), (blocking, legacy)] {
             assert_follows(rig, first, || second.copy(source, &mut buffer).map(drop))?;

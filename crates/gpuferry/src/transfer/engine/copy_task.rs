@@ -64,6 +64,10 @@ impl CopyTask {
         self.copy.direction
     }
 
+    pub(super) fn portion_bytes(&self) -> usize {
+        self.portion_bytes
+    }
+
     pub(super) fn has_portions_left(&self) -> bool {
         !self.claims.are_all_taken()
     }

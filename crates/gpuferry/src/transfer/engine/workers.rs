@@ -14,12 +14,15 @@ use super::protocol::Wakeup;
 use crate::backend::Direction;
 use crate::host::backoff::{self, BusyMutex};
 use crate::host::numa;
+use crate::host::pages::HUGE_PAGE;
 use crate::order::Urgency;
 
 /// Far more than any host's memory keeps busy.
 pub(super) const MOST_THREADS: usize = 255;
 /// Long enough to see the next slot arrive, which is sooner than a sleeper could wake.
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(300);
+/// This many would run out of slices while the polling thread is away in a fresh huge page.
+const FEWEST_TO_OUTRUN_POLLS: usize = 8;
 
 pub(super) struct WorkerPool {
     /// The urgent ones first, then the oldest, but a client's downloads before its uploads.
@@ -83,9 +86,14 @@ impl WorkerPool {
         self.wakeup.notify(helpers);
     }
 
-    /// Copies one portion for this scheduler on the calling thread, if there is one.
+    /// Copies one portion for this scheduler on the polling thread, if there is one that suits it.
     pub(super) fn copy_portion(&self, scheduler: usize) -> bool {
-        self.next(|queued| queued.scheduler == scheduler).is_some_and(|task| task.copy_portion())
+        let suits = |queued: &QueuedTask| {
+            let workers = || self.started.try_lock().map_or(0, |all| queued.helpers.min(*all));
+            queued.scheduler == scheduler
+                && (queued.task.portion_bytes() < HUGE_PAGE || workers() < FEWEST_TO_OUTRUN_POLLS)
+        };
+        self.next(suits).is_some_and(|task| task.copy_portion())
     }
 
     fn next(&self, suits: impl Fn(&QueuedTask) -> bool) -> Option<Arc<CopyTask>> {
