@@ -140,14 +140,14 @@ class _GivenArrays:
 class _NewArrays:
     def __init__(self, library: Library, structure: Any, arrays: list[Any]) -> None:
         self.library, self.result = library, structure
-        # The library's own, or `DeviceArray`s for it to adopt. None once they are in the result.
-        self.arrays: list[Any] | None = arrays
+        # The library's own, or `DeviceArray`s that it has yet to adopt.
+        self.arrays, self.is_collected = arrays, False
         # The end of the copies by which the library adopted them.
         self.adopted: _native.Event | None = None
 
     def order(self, jobs: list[Job], stream: Any) -> bool:
         library = self.library
-        ours = [each for each in self.arrays or () if type(each) is DeviceArray]
+        ours = [each for each in self.arrays if not self.is_collected and type(each) is DeviceArray]
         return (
             library.follows_streams
             and _order(jobs, [] if library.copies_to_adopt else ours, stream)
@@ -156,11 +156,12 @@ class _NewArrays:
 
     def collect(self, stream: Any) -> Any:
         library, given = self.library, on_device(stream, self.library.device)
-        if (arrays := self.arrays) is not None:
-            if arrays and type(arrays[0]) is DeviceArray:
-                arrays = library.adopt(arrays)
+        if not self.is_collected:
+            if self.arrays and type(self.arrays[0]) is DeviceArray:
+                self.arrays = library.adopt(self.arrays)
                 self.adopted = library.stream().record() if library.copies_to_adopt else None
-            self.result, self.arrays = _pytree.rebuild(self.result, arrays), None
+            self.result, self.is_collected = _pytree.rebuild(self.result, self.arrays), True
+        library.share_with_current_stream(self.arrays)
         if self.adopted is not None:
             for later in filter(None, [library.stream(), given]):
                 later.wait_event(self.adopted)

@@ -80,12 +80,12 @@ class Transfer(Generic[_T]):
 
             loop, has_ended = asyncio.get_running_loop(), asyncio.Event()
 
-            def wake(_: Self) -> None:
+            def wake() -> None:
                 # The loop may have been closed meanwhile.
                 with contextlib.suppress(RuntimeError):
                     loop.call_soon_threadsafe(has_ended.set)
 
-            self.add_done_callback(wake)
+            self._group.wake_at_end(wake)
             yield from has_ended.wait().__await__()
         return self.result()
 

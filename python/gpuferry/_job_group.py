@@ -26,6 +26,7 @@ class JobGroup:
         self._jobs = jobs
         self._error: Exception | None = None
         self._callbacks: list[Callable[[], object]] = []
+        self._wakers: list[Callable[[], None]] = []
         self._lock = threading.RLock()
         for job in jobs:
             _completions.watch(job, self.wait, self._job_has_ended)
@@ -59,6 +60,14 @@ class JobGroup:
                 return
         _call(callback)
 
+    def wake_at_end(self, wake: Callable[[], None]) -> None:
+        """Like `call_at_end` for a function of ours, which neither raises nor blocks."""
+        with self._lock:
+            if not self.has_ended():
+                self._wakers.append(wake)
+                return
+        wake()
+
     def warn_if_unreported(self) -> None:
         error, self._unreported = self._unreported, None
         if error is not None and self.process == os.getpid():
@@ -82,11 +91,17 @@ class JobGroup:
 
     def _job_has_ended(self) -> None:
         if self._settle():
-            # Each stays listed while it runs, so that one which is added meanwhile comes after it.
-            while self._callbacks:
-                _call(self._callbacks[0])
-                with self._lock:
-                    del self._callbacks[0]
+            while self._wakers:
+                self._wakers.pop()()
+            if self._callbacks:
+                _completions.call_soon(self._run_callbacks)
+
+    def _run_callbacks(self) -> None:
+        # Each stays listed while it runs, so that one which is added meanwhile comes after it.
+        while self._callbacks:
+            _call(self._callbacks[0])
+            with self._lock:
+                del self._callbacks[0]
 
 
 _failed: "weakref.WeakSet[JobGroup]" = weakref.WeakSet()

@@ -74,6 +74,12 @@ class _Torch(Allocating):
     def keeps_order(self, array: Any) -> bool:
         return isinstance(array, self.module.Tensor)
 
+    def share_with_current_stream(self, arrays: list[Any]) -> None:
+        if self.device.ordinal is not None:
+            current = self.module.cuda.current_stream(self._place)
+            for tensor in arrays:
+                tensor.record_stream(current)
+
     def empty(self, shape: Shape, dtype: Dtype) -> tuple[Any, int]:
         tensor = self.module.empty(shape, dtype=self._dtype(dtype), device=self._place)
         return tensor, tensor.data_ptr()

@@ -53,6 +53,9 @@ class Library:
         """Whether nothing will change this array ahead of the work that is on `stream()` now."""
         return False
 
+    def share_with_current_stream(self, arrays: list[Any]) -> None:
+        """Tells its allocator that the current stream uses arrays which another one may own."""
+
     def upload(self, arrays: list[Host], stream: _native.Stream | None) -> list[Any]:
         """The library's arrays with the contents of these host arrays."""
         return self.adopt(self._upload(arrays, stream))

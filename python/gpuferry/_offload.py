@@ -44,26 +44,34 @@ class _Storage:
     def __init__(self, device: Device, tensor: Tensor, number: int) -> None:
         self.device, self.place, self.number = device, tensor.device, number
         flat = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        self.on_device, self.stream = flat, _current_stream(device)
         self.nbytes: int = flat.numel()
-        self.on_host = _host_memory(device, self.nbytes)
+        if flat.is_cuda:
+            # It may be another stream's, which knows nothing of the download.
+            flat.record_stream(torch.cuda.current_stream(self.place))
         # How often it was saved, and how often it is yet to be asked for in this backward pass.
         self.saves = self.uses_left = 0
+        # The last backward pass that has had all its uses.
+        self.finished_pass = -1
         self.is_fetched = False
-        self._start("download", flat, None)
+
+    def download(self) -> None:
+        self.on_host = _host_memory(self.device, self.nbytes)
+        self._start("download", self.on_device, self.stream)
 
     def fetch(self) -> None:
         """Starts the upload, unless the bytes are on the device or on their way."""
         if self.on_device is None:
             flat = torch.empty(self.nbytes, dtype=torch.uint8, device=self.place)
-            self._start("upload", flat, self.job)
+            self._start("upload", flat, _current_stream(self.device))
             self.is_fetched = True
 
-    def take(self) -> Tensor:
+    def take(self, backward_pass: int) -> Tensor:
         """Its bytes, for work on the current stream."""
         self.fetch()
         flat, current = self.on_device, _current_stream(self.device)
-        assert flat is not None and self.job is not None
-        if self.is_fetched:
+        assert flat is not None
+        if self.is_fetched and self.job is not None:
             _order(self.job, current)
         if current.handle != self.stream.handle and flat.is_cuda:
             current.wait_event(self.stream.record())
@@ -71,31 +79,29 @@ class _Storage:
         self.uses_left -= 1
         if self.uses_left <= 0:
             # A graph that is retained may be walked again.
-            self.uses_left = self.saves
+            self.uses_left, self.finished_pass = self.saves, backward_pass
             self.release()
         return flat
 
     def release(self) -> None:
-        """Lets go of the device's memory."""
+        """Lets go of the device's memory, if the download has been started."""
         if self.on_device is not None and self.job is not None:
             _order(self.job, self.stream)
-        self.on_device = None
+            self.on_device = None
 
     def __del__(self) -> None:
         # A device that is lost, or was left behind by a fork, runs no more copies.
         with contextlib.suppress(Error):
             self.release()
 
-    def _start(self, direction: str, flat: Tensor, after: Job | None) -> None:
-        stream = _current_stream(self.device)
+    def _start(self, direction: str, flat: Tensor, stream: _native.Stream) -> None:
         carrier = self.device._copy_stream(direction, stream, False)
-        if after is not None:
-            _order(after, carrier)
+        if self.job is not None:
+            _order(self.job, carrier)
         # It has no owner, since a job keeps its arrays until the host has seen its end.
         view = View(None, flat.data_ptr(), [self.nbytes], None, _BYTE)
         sides = ([view], [self.on_host]) if direction == "download" else ([self.on_host], [view])
-        self.stream, self.on_device = stream, flat
-        self.job = _native.start_copies(carrier, *sides)
+        self.job, self.stream, self.on_device = _native.start_copies(carrier, *sides), stream, flat
         if self.device.ordinal is None:
             _order(self.job, stream)
 
@@ -127,9 +133,17 @@ class Offloader:
         # The numbers and sizes of the storages whose device memory is not released yet.
         self._window: collections.deque[tuple[int, int]] = collections.deque()
         self._window_total = 0
+        # Storages that their operation may yet fill, each with that operation's sequence number.
+        self._unfilled: list[tuple[int, int]] = []
+        # The numbers of those that were fetched ahead, the oldest first.
+        self._fetched: list[int] = []
+        self._backward_pass = 0
 
     def pack(self, tensor: Tensor) -> _Saved:
         saved = _Saved(tensor.detach(), tensor._version)
+        if self._unfilled:
+            with self._lock:
+                self._download_filled()
         if (device := self._device_for(tensor)) is not None:
             with self._lock:
                 saved.storage = self._storage_of(tensor, device)
@@ -150,9 +164,10 @@ class Offloader:
         if saved.storage is None:
             return saved.alias
         with self._lock:
+            self._backward_pass += saved.storage.finished_pass == self._backward_pass
             saved.storage.fetch()
             self._fetch_before(saved.storage.number)
-            flat = saved.storage.take()
+            flat = saved.storage.take(self._backward_pass)
         return saved.alias.new_empty(0).set_(flat.untyped_storage(), *saved.layout)
 
     def _device_for(self, tensor: Tensor) -> Device | None:
@@ -167,6 +182,7 @@ class Offloader:
             or tensor.is_quantized
             or tensor.is_conj()
             or tensor.is_neg()
+            or tensor._is_zerotensor()
             or tensor.nbytes < self._min_bytes
             or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
             or tensor.untyped_storage().nbytes() > _MOST_STORAGE_PER_BYTE * tensor.nbytes
@@ -188,7 +204,23 @@ class Offloader:
         self._latest[key] = weakref.ref(base), storage.number
         if len(self._latest) > _MOST_SKIPPED:
             self._latest.popitem(last=False)
+        if tensor.requires_grad:
+            self._download(storage)
+        else:
+            # RReLU saves its noise before it writes that, and the version doesn't tell.
+            self._unfilled.append((torch.autograd._get_sequence_nr(), storage.number))
+        return storage
 
+    def _download_filled(self) -> None:
+        operation, unfilled, self._unfilled = torch.autograd._get_sequence_nr(), self._unfilled, []
+        for saver, number in unfilled:
+            if saver == operation:
+                self._unfilled.append((saver, number))
+            elif storage := self._storages.get(number):
+                self._download(storage)
+
+    def _download(self, storage: _Storage) -> None:
+        storage.download()
         self._window.append((storage.number, storage.nbytes))
         self._window_total += storage.nbytes
         while self._window_total > self._window_bytes and len(self._window) > 1:
@@ -196,20 +228,36 @@ class Offloader:
             self._window_total -= nbytes
             if oldest := self._storages.get(number):
                 oldest.release()
-        return storage
 
     def _fetch_before(self, number: int) -> None:
         """The backward pass asks in about the reverse order of the forward pass."""
-        ahead = skipped = 0
+        ahead, skipped, wanted = 0, 0, {number}
         while number > 0 and skipped < _MOST_SKIPPED:
             number -= 1
-            if (storage := self._storages.get(number)) is None:
+            storage = self._storages.get(number)
+            if storage is None or storage.finished_pass == self._backward_pass:
                 skipped += 1
             elif ahead and ahead + storage.nbytes > self._window_bytes:
-                return
+                break
             else:
-                storage.fetch()
+                if storage.on_device is None:
+                    storage.fetch()
+                    self._fetched.append(number)
                 ahead += storage.nbytes
+                wanted.add(number)
+        self._release_passed_over(wanted)
+
+    def _release_passed_over(self, wanted: set[int]) -> None:
+        """A branch that has no part in the loss is fetched like the others, and never asked for."""
+        kept, passed_over = [], 0
+        for number in reversed(self._fetched):
+            if (storage := self._storages.get(number)) and storage.on_device is not None:
+                passed_over += 0 if number in wanted else storage.nbytes
+                if number in wanted or passed_over <= self._window_bytes:
+                    kept.append(number)
+                else:
+                    storage.release()
+        self._fetched = kept[::-1]
 
 
 def _current_stream(device: Device) -> _native.Stream:

@@ -169,6 +169,43 @@ def test_an_exit_finishes_pending_transfers_and_their_callbacks(tmp_path):
     assert_same(np.fromfile(tmp_path / "out", int), np.arange(1 << 22))
 
 
+def test_an_exit_follows_a_chain_of_callbacks_but_not_for_ever():
+    printed, _ = run_alone("""
+        def again(_=None):
+            print(end=".", flush=True)
+            gpuferry.to_device_async(np.ones(1 << 22)).add_done_callback(again)
+        again()
+    """)
+    assert len(printed) > 9
+
+
+def test_a_child_of_multiprocessing_finishes_its_transfers(tmp_path):
+    run_alone(f"""
+        import multiprocessing
+        out = np.memmap({str(tmp_path / "out")!r}, int, "w+", shape=1 << 22)
+
+        def save():
+            gpuferry.to_host_async(gpuferry.to_device(np.arange(1 << 22)), out=out)
+
+        child = multiprocessing.get_context("fork").Process(target=save)
+        child.start(), child.join()
+        assert (out == np.arange(1 << 22)).all()
+    """)
+
+
+def test_a_callback_that_blocks_holds_up_no_await():
+    async def upload():
+        return await asyncio.wait_for(asyncio.ensure_future(to_device_async(x)), 30)
+
+    x, go_on, main = random(32 * MIB), threading.Event(), threading.current_thread()
+    blocking = to_device_async(x)
+    blocking.add_done_callback(lambda _: threading.current_thread() is main or go_on.wait(60))
+    try:
+        assert_same(to_host(asyncio.run(upload())), x)
+    finally:
+        go_on.set()
+
+
 def test_a_forked_child_is_refused_its_parents_transfers_and_starts_its_own():
     run_alone("""
         import os, warnings

@@ -109,6 +109,36 @@ def test_second_derivatives_and_checkpoints_work(torch, place):
     assert_same(second(offload(window_bytes=0)), second(contextlib.nullcontext()))
 
 
+def test_a_tensor_that_is_saved_before_it_is_written_arrives_whole(torch, place):
+    def gradient(context):
+        torch.manual_seed(1)
+        with context:
+            y = torch.nn.functional.rrelu(x + 0, training=True).tanh().tanh().tanh()
+        return torch.autograd.grad(y.sum(), x)[0].cpu().numpy()
+
+    x = torch.randn(99_999, device=place, requires_grad=True)
+    assert_same(gradient(offload(window_bytes=0)), gradient(contextlib.nullcontext()))
+
+
+def test_forward_mode_works(torch, place):
+    x = torch.randn(999, device=place, requires_grad=True)
+    with offload(), torch.autograd.forward_ad.dual_level():
+        y = torch.autograd.forward_ad.make_dual(x + 0, torch.ones_like(x)) * x.sin()
+        assert torch.equal(torch.autograd.forward_ad.unpack_dual(y).tangent, x.sin())
+
+
+def test_what_nobody_asks_for_does_not_pile_up_on_the_device(torch, place):
+    context, y = offload(window_bytes=8192), torch.rand(1024, device=place, requires_grad=True)
+    with context:
+        side_outputs = []
+        for _ in range(20):
+            y = (y + 1) * (y - 1)
+            side_outputs.append(y.exp())
+    y.sum().backward(retain_graph=True)
+    storages = context.pack_hook.__self__._storages.values()
+    assert sum(each.on_device is not None for each in storages) <= 6
+
+
 def test_bad_settings_are_refused(torch):
     with pytest.raises(gpuferry.ArgumentError, match="window_bytes"):
         offload(window_bytes=-1)
@@ -128,3 +158,21 @@ def test_the_host_runs_ahead_of_a_stalled_stream(torch, place, is_on_side_stream
         loss.backward()
         assert not end.query()
         assert_all_same([each.grad.float().cpu().numpy() for each in model.parameters()], expected)
+
+
+@pytest.mark.gpu
+def test_a_tensor_of_another_stream_outlasts_its_download(torch):
+    weight, side = torch.zeros((), device="cuda", requires_grad=True), torch.cuda.Stream()
+    for _ in range(3):
+        x = torch.ones(16 * MIB, device="cuda")
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side), offload(window_bytes=0):
+            total = (x * weight).sum()
+            # These push `x` out of the window, after this thread's own stream has been let go on.
+            passed = side.record_event()
+            y = total.exp().exp().log().log()
+        torch.cuda.current_stream().wait_event(passed)
+        del x
+        torch.zeros(16 * MIB, device="cuda")
+        torch.cuda.synchronize()
+        assert torch.autograd.grad(y, weight)[0].item() == pytest.approx(16 * MIB, rel=1e-4)

@@ -181,6 +181,21 @@ def test_a_pinned_upload_is_taken_in_stream_order(peer, form):
     gpuferry.get_device().synchronize()
 
 
+def test_a_result_that_is_taken_on_another_stream_outlasts_its_kernels(torch):
+    ones, nines, side = np.ones(8 * MIB, "u1"), np.full(8 * MIB, 9, "u1"), torch.cuda.Stream()
+    total = torch.zeros(8 * MIB, dtype=torch.uint8, device="cuda")
+    total += total
+    with torch.cuda.stream(side):
+        transfer = to_device_async(ones, using="torch")
+    d = transfer.result()
+    stall()
+    total += d
+    del d, transfer
+    with torch.cuda.stream(side):
+        to_device_async(nines, using="torch").result()
+    assert holds(total, 1)
+
+
 def test_a_download_with_no_room_for_a_snapshot_waits_instead(torch):
     d = torch.ones(512 * MIB, dtype=torch.uint8, device="cuda")
     d += 1

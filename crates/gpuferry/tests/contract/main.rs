@@ -110,6 +110,9 @@ fn main() {
         }
     }
     let mut arguments = Arguments::from_args();
+    // Most cases sleep more than they work.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    arguments.test_threads.get_or_insert(cores.max(4));
     if has_gpu {
         // Unpinning and loading code wait for the whole GPU, and so for another case's stall.
         arguments.test_threads = Some(1);

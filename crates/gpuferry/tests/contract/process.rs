@@ -17,7 +17,7 @@ fn a_forked_child_gets_errors_and_may_drop_anything(rig: &Rig) -> Result<()> {
     let (buffer, recording) = (own.stream.upload(&values)?, own.device.start_trace("fork")?);
     let pinned =
         own.stream.start_download(&buffer, own.device.pinned_zeros(values.len())?)?.wait()?;
-    own.delay(&own.stream)?;
+    let gate = own.gate(&own.stream)?;
     let (event, pending) = (
         own.stream.record()?,
         own.stream.start_download(&buffer, own.device.pinned_zeros(values.len())?)?,
@@ -62,6 +62,7 @@ fn a_forked_child_gets_errors_and_may_drop_anything(rig: &Rig) -> Result<()> {
         }
         std::thread::sleep(Duration::from_millis(5));
     }
+    drop(gate);
     assert_eq!(status, 0);
     assert_same(&pending.wait()?, &values);
     assert_same(&rig.stream.download(&rig.stream.upload(&block_on(future)?.0)?)?, &values);

@@ -57,8 +57,12 @@ fn a_recording_hides_no_race(rig: &Rig) -> Result<()> {
     let unheard = rig.reopen(Device::builder().check_races(true))?;
     let (recording, other) = (unheard.device.start_trace("race")?, unheard.device.stream()?);
     let buffer = unheard.device.zeros::<u32>(1)?;
+    // Held back, so that the calls which queue the race can't return it.
+    let (open, opened) = channel::<()>();
+    unheard.stream.callback(move || _ = opened.recv())?;
     raw_write(&unheard, &unheard.stream, buffer.device_ptr(), 1)?;
     raw_write(&unheard, &other, buffer.device_ptr(), 1)?;
+    drop(open);
     recording.finish()?;
     let last = std::panic::AssertUnwindSafe((other, buffer, unheard));
     assert!(std::panic::catch_unwind(move || drop(last)).is_err());
