@@ -11,7 +11,7 @@ mod wakeup;
 mod sync {
     pub(crate) use loom::sync::Mutex;
     pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence};
-    pub(crate) use loom::thread;
+    pub(crate) use loom::{model, thread};
 }
 
 use std::sync::Arc;

@@ -123,6 +123,12 @@ impl IntoFuture for Event {
     }
 }
 
+/// Dropping it doesn't wait.
+// The fence releases the event. This stays because the released API has it.
+impl Drop for Event {
+    fn drop(&mut self) {}
+}
+
 impl fmt::Debug for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Event({:#x})", self.fence.event().0)

@@ -78,3 +78,28 @@ impl Wakeup {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::super::sync::model;
+    use super::*;
+
+    #[test]
+    fn a_worker_that_is_woken_without_a_notification_wakes_nobody() {
+        model(|| {
+            let wakeup = Arc::new(Wakeup::new(2));
+            wakeup.notify(2);
+            wakeup.workers[1].is_asleep.store(true, Ordering::SeqCst);
+            let shared = wakeup.clone();
+            let sleeper = thread::spawn(move || shared.sleep(0, shared.notifications()));
+            while !wakeup.workers[0].is_asleep.load(Ordering::SeqCst) {
+                thread::yield_now();
+            }
+            wakeup.wake(1);
+            sleeper.join().unwrap();
+            assert!(wakeup.workers[1].is_asleep.load(Ordering::SeqCst));
+        });
+    }
+}
