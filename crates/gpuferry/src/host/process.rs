@@ -41,6 +41,13 @@ pub(crate) fn is_main_thread() -> bool {
     u32::try_from(unsafe { libc::gettid() }) == Ok(std::process::id())
 }
 
+/// The forking thread calls the first before each fork, and then one of the others in each process.
+/// The last may do only what is safe after a fork.
+pub(crate) fn around_fork([before, in_parent, in_child]: [extern "C" fn(); 3]) {
+    // SAFETY: it only notes the functions, which are part of this program.
+    unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+}
+
 /// Handlers run in the reverse order of these calls, unless the process is killed or aborts.
 pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: it only notes the function, which is part of this program.

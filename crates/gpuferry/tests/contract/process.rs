@@ -6,7 +6,11 @@ use gpuferry::{Device, DeviceSelector, Error, Pipeline, Result};
 
 use crate::rig::{MIB, Rig, assert_error, assert_same, block_on, is_alone, random};
 
-crate::cases![a_forked_child_gets_errors_and_may_drop_anything, an_exit_with_pending_work_is_quiet];
+crate::cases![
+    a_fork_never_catches_the_progress_thread_with_a_lock,
+    a_forked_child_gets_errors_and_may_drop_anything,
+    an_exit_with_pending_work_is_quiet
+];
 
 fn a_forked_child_gets_errors_and_may_drop_anything(rig: &Rig) -> Result<()> {
     // Another case's thread could be holding a lock at the fork.
@@ -49,10 +53,50 @@ fn a_forked_child_gets_errors_and_may_drop_anything(rig: &Rig) -> Result<()> {
             let (values, buffer) = block_on(fresh.upload_async(values).unwrap()).unwrap();
             assert_same(&fresh.download(&buffer).unwrap(), &values);
         };
-        let failed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(in_child)).is_err();
-        // SAFETY: it takes a number and doesn't return.
-        unsafe { libc::_exit(failed.into()) };
+        exit_child(in_child);
     }
+    let status = wait_for(child);
+    drop(gate);
+    assert_eq!(status, 0);
+    assert_same(&pending.wait()?, &values);
+    assert_same(&rig.stream.download(&rig.stream.upload(&block_on(future)?.0)?)?, &values);
+    Ok(())
+}
+
+fn a_fork_never_catches_the_progress_thread_with_a_lock(rig: &Rig) -> Result<()> {
+    if !is_alone() {
+        return rig.passes_alone(&[]);
+    }
+    // This buffer waits to be released, so the child's allocation asks the device about its fence.
+    let (mut dropped, gate) = (rig.device.zeros::<u8>(9)?, rig.gate(&rig.stream)?);
+    rig.stream.fill(&mut dropped, 1)?;
+    drop(dropped);
+    // So does the progress thread, for each of these streams in turn.
+    let held = |_| {
+        let stream = rig.device.stream()?;
+        stream.wait_event(&rig.stream.record()?)?;
+        Ok(stream.upload_async([1u8])?)
+    };
+    let _uploads = (0..8).map(held).collect::<Result<Vec<_>>>()?;
+    for _ in 0..if rig.on_gpu() { 5 } else { 400 } {
+        // SAFETY: no other thread of the test's is in a call, and the child ends in `_exit`.
+        match unsafe { libc::fork() } {
+            0 => exit_child(|| assert_error!(rig.device.zeros::<u8>(9), Forked)),
+            child => assert_eq!(wait_for(child), 0),
+        }
+    }
+    drop(gate);
+    Ok(())
+}
+
+fn exit_child(test: impl FnOnce()) -> ! {
+    let failed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(test)).is_err();
+    // SAFETY: it takes a number and doesn't return.
+    unsafe { libc::_exit(failed.into()) }
+}
+
+/// Its status. One that hangs is killed.
+fn wait_for(child: libc::pid_t) -> i32 {
     let (mut status, started) = (-1, Instant::now());
     // SAFETY: the process is our child, and the call writes one integer.
     while unsafe { libc::waitpid(child, &mut status, libc::WNOHANG) } == 0 {
@@ -60,13 +104,9 @@ fn a_forked_child_gets_errors_and_may_drop_anything(rig: &Rig) -> Result<()> {
             // SAFETY: as above.
             unsafe { libc::kill(child, libc::SIGKILL) };
         }
-        std::thread::sleep(Duration::from_millis(5));
+        std::thread::sleep(Duration::from_millis(1));
     }
-    drop(gate);
-    assert_eq!(status, 0);
-    assert_same(&pending.wait()?, &values);
-    assert_same(&rig.stream.download(&rig.stream.upload(&block_on(future)?.0)?)?, &values);
-    Ok(())
+    status
 }
 
 fn an_exit_with_pending_work_is_quiet(rig: &Rig) -> Result<()> {

@@ -102,6 +102,7 @@ impl Engine {
         if let Some(thread) = &*known {
             return Ok(thread.clone());
         }
+        Runtime::pause_progress_at_fork();
         if self.is_gpu {
             Runtime::stop_progress_at_exit();
         }

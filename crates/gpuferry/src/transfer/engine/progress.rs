@@ -7,7 +7,7 @@ use std::task::Waker;
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::scheduler::{Activity, LONGEST_UNPOLLED, Scheduler};
 use crate::backend::callback;
@@ -20,7 +20,7 @@ use crate::host::numa;
 const SLEEP_SHARE: u32 = 4096;
 const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
-/// The process's exit waits at most this long for a poll to end.
+/// An exit or a fork waits at most this long for a poll to end.
 const LONGEST_POLL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -38,15 +38,18 @@ struct State {
     is_stopped: bool,
 }
 
+/// While this exists, the thread is between two polls, and holds no lock.
+pub(super) struct Pause(MutexGuard<'static, State>);
+
 impl ProgressThread {
     /// Has the thread poll this scheduler, and gives the thread, to unpark for each new job.
-    pub(super) fn watch(self: &Arc<Self>, scheduler: &Arc<Scheduler>) -> Result<Thread> {
+    pub(super) fn watch(&'static self, scheduler: &Arc<Scheduler>) -> Result<Thread> {
         let mut thread = self.thread.lock();
         let thread = match &*thread {
             Some(running) => running.clone(),
             None => {
-                let (this, builder) = (self.clone(), std::thread::Builder::new());
-                let started = builder.name("gpuferry-progress".into()).spawn(move || this.run());
+                let builder = std::thread::Builder::new();
+                let started = builder.name("gpuferry-progress".into()).spawn(|| self.run());
                 let started =
                     started.map_err(|error| Error::NoThread { reason: error.to_string() })?;
                 thread.insert(started.thread().clone()).clone()
@@ -64,10 +67,14 @@ impl ProgressThread {
     }
 
     /// After this it makes no driver call. Waiting threads still advance their jobs.
-    pub(super) fn stop(&self) {
-        if let Some(mut state) = self.state.try_lock_for(LONGEST_POLL) {
+    pub(super) fn stop(&'static self) {
+        if let Some(Pause(mut state)) = self.pause() {
             state.is_stopped = true;
         }
+    }
+
+    pub(super) fn pause(&'static self) -> Option<Pause> {
+        self.state.try_lock_for(LONGEST_POLL).map(Pause)
     }
 
     fn run(&self) {

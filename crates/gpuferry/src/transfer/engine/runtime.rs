@@ -2,12 +2,13 @@
 //! default budget for pinned memory.
 #![forbid(unsafe_code)]
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
 
-use super::progress::ProgressThread;
+use super::progress::{Pause, ProgressThread};
 use super::slots::pinned_budget;
 use super::workers::WorkerPool;
 use crate::host::limits;
@@ -20,7 +21,7 @@ pub(crate) struct Runtime {
     pub(super) process: ProcessId,
     /// By NUMA node.
     worker_pools: Mutex<BTreeMap<Option<usize>, Arc<WorkerPool>>>,
-    pub(super) progress: Arc<ProgressThread>,
+    pub(super) progress: &'static ProgressThread,
     pub(crate) pinned_budget: Arc<PinnedBudget>,
 }
 
@@ -33,7 +34,7 @@ impl Runtime {
             Arc::new(Self {
                 process: ProcessId::default(),
                 worker_pools: Mutex::default(),
-                progress: Arc::default(),
+                progress: Box::leak(Box::default()),
                 pinned_budget: pinned_budget(limits::memory() / 4),
             })
         };
@@ -49,12 +50,33 @@ impl Runtime {
     /// added later, so this is called once a GPU is open.
     pub(super) fn stop_progress_at_exit() {
         extern "C" fn stop() {
-            let runtime = RUNTIME.try_lock().and_then(|runtime| runtime.clone());
-            if let Some(runtime) = runtime.filter(|runtime| runtime.process.is_current()) {
-                runtime.progress.stop();
-            }
+            progress_thread().inspect(|progress| progress.stop());
         }
         static ADDED: Once = Once::new();
         ADDED.call_once(|| process::at_exit(stop));
     }
+
+    /// A program can't know when the progress thread is in a call, and its child would find that
+    /// call's locks held for good.
+    pub(super) fn pause_progress_at_fork() {
+        thread_local!(static PAUSE: Cell<Option<Pause>> = const { Cell::new(None) });
+        extern "C" fn pause() {
+            let _ =
+                PAUSE.try_with(|held| held.set(progress_thread().and_then(ProgressThread::pause)));
+        }
+        extern "C" fn resume() {
+            drop(PAUSE.try_with(Cell::take));
+        }
+        extern "C" fn forget() {
+            std::mem::forget(PAUSE.try_with(Cell::take));
+        }
+        static ADDED: Once = Once::new();
+        ADDED.call_once(|| process::around_fork([pause, resume, forget]));
+    }
+}
+
+/// This process's, for a handler, which must not wait for a lock that a fork may have left held.
+fn progress_thread() -> Option<&'static ProgressThread> {
+    let runtime = RUNTIME.try_lock()?;
+    runtime.as_ref().filter(|runtime| runtime.process.is_current()).map(|runtime| runtime.progress)
 }
