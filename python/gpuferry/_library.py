@@ -118,7 +118,7 @@ class Allocating(Library, abc.ABC):
 
     def upload(self, arrays: list[Host], stream: _native.Stream | None) -> list[Any]:
         current = self.stream()
-        may_wait = sum([array.nbytes for array in arrays]) > _MOST_BOUNCED_BYTES
+        may_wait = _is_too_large_to_bounce(arrays)
         if may_wait or len(arrays) <= _MOST_DIRECT:
             results = [self._upload_one(array, current, stream, may_wait) for array in arrays]
         else:
@@ -129,7 +129,7 @@ class Allocating(Library, abc.ABC):
 
     def start_upload(self, arrays: list[Host], is_urgent: bool) -> tuple[Job, list[Any]]:
         current = self.stream()
-        may_wait = sum([array.nbytes for array in arrays]) > _MOST_BOUNCED_BYTES
+        may_wait = _is_too_large_to_bounce(arrays)
         if not (may_wait or (len(arrays) <= _MOST_DIRECT and current.is_idle())):
             return super().start_upload(arrays, is_urgent)
         made = [self._empty_like(array) for array in arrays]
@@ -181,3 +181,7 @@ class Allocating(Library, abc.ABC):
         shape, dtype = source.shape, _dtypes.native(source.dtype)
         array, address = self.empty(shape, dtype)
         return array, View(array, address, shape, None, dtype)
+
+
+def _is_too_large_to_bounce(arrays: list[Host]) -> bool:
+    return sum([array.nbytes for array in arrays]) > _MOST_BOUNCED_BYTES

@@ -32,6 +32,8 @@ _BYTE = np.dtype("u1")
 _MOST_STORAGE_PER_BYTE = 4
 # The search for what to fetch ahead gives up after this many storages that are gone.
 _MOST_SKIPPED = 64
+# A storage that is saved again is recognized if it is among this many of the latest.
+_MOST_REMEMBERED = 64
 
 
 class _Storage:
@@ -202,7 +204,7 @@ class Offloader:
         storage = _Storage(device, tensor, next(self._numbers))
         self._storages[storage.number] = storage
         self._latest[key] = weakref.ref(base), storage.number
-        if len(self._latest) > _MOST_SKIPPED:
+        if len(self._latest) > _MOST_REMEMBERED:
             self._latest.popitem(last=False)
         if tensor.requires_grad:
             self._download(storage)

@@ -38,7 +38,7 @@ impl DeviceBuilder {
 
     /// Gives the device a budget of its own, of `bytes` of pinned memory. By default all devices share
     /// one of a quarter of the RAM that the process may use. Up to half of a budget, and at most
-    /// 128 MiB, is set aside for staging.
+    /// 128 MiB for each device, is set aside for staging.
     pub fn pinned_budget(mut self, bytes: usize) -> Self {
         self.pinned_budget = Some(bytes);
         self

@@ -130,7 +130,7 @@ impl ByteLayout {
         )))
     }
 
-    /// Each axis has to step over all that the axes with shorter strides cover. Every part of an
+    /// Each axis has to step over all that the axes with shorter strides cover. Every part of a
     /// plain array passes.
     #[inline]
     pub(crate) fn check_disjoint(&self) -> Result<()> {

@@ -143,12 +143,14 @@ impl<'a> Batch<'a> {
         let (stream, _origin) = (self.stream, self.stream.attribute());
         stream.start_job(operands, |operands: &StableBox<B>, job| {
             let (mut transfers, keep_order) = (Vec::new(), self.copies.settle_overlaps());
-            self.copies.for_each_part(false, &mut |copy| {
-                if !keep_order && transfers.len() <= MOST_PARTS_IN_BACKGROUND {
-                    transfers.push(self.transfer(copy));
-                }
-                Ok(())
-            })?;
+            if !keep_order {
+                self.copies.for_each_part(false, &mut |copy| {
+                    if transfers.len() <= MOST_PARTS_IN_BACKGROUND {
+                        transfers.push(self.transfer(copy));
+                    }
+                    Ok(())
+                })?;
+            }
             if keep_order || transfers.len() > MOST_PARTS_IN_BACKGROUND {
                 transfers.clear();
                 self.run_in_rounds(keep_order, || Ok(()))?;
