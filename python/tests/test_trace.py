@@ -110,7 +110,7 @@ def test_the_variable_traces_a_program_and_not_its_forked_child(tmp_path, monkey
         if os.fork() == 0:
             gpuferry.to_device(np.ones(7, np.uint8), device="cpu")
             sys.exit()
-        assert os.wait()[1] == 0 and os.path.getsize(os.environ["GPUFERRY_TRACE"]) == 0
+        assert os.wait()[1] == 0 and not os.path.exists(os.environ["GPUFERRY_TRACE"])
     """)
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert [e["args"]["bytes"] for e in events if e.get("cat") == "upload"] == [100] and not errors

@@ -52,6 +52,7 @@ pub use bytemuck::Pod;
 pub use crate::backend::StreamKind;
 pub use crate::device::{Device, DeviceBuilder, DeviceSelector, MemoryStats};
 pub use crate::error::{Error, HandoverError, Result};
+pub use crate::host::output_file::OutputFile;
 pub use crate::info::{DeviceInfo, DeviceKind, Version};
 pub use crate::kernel::{
     AddKernel, Addable, CopyKernel, CudaSource, Dimensions, Kernel, KernelCall, Launch, Module,

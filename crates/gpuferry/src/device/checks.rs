@@ -2,14 +2,14 @@
 
 use crate::backend::cpu::Checks;
 use crate::error::{Error, Result};
+use crate::host::environment;
 
 const CHECK: &str = "GPUFERRY_CHECK";
 const SHUFFLE: &str = "GPUFERRY_SHUFFLE";
 
 /// A variable's value, unless it is unset or blank.
 pub(super) fn variable(name: &str) -> Option<String> {
-    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned())
-        .filter(|text| !text.is_empty())
+    Some(environment::variable(name)?.to_string_lossy().into_owned())
 }
 
 pub(super) fn from_env() -> Result<Checks> {
@@ -17,13 +17,13 @@ pub(super) fn from_env() -> Result<Checks> {
 }
 
 fn parse(check: Option<&str>, shuffle: Option<&str>) -> Result<Checks> {
-    let races = match check.map(str::to_ascii_lowercase).as_deref() {
-        None | Some("0" | "false" | "off" | "no") => false,
-        Some("1" | "true" | "on" | "yes") => true,
-        Some(other) => {
-            return Err(Error::invalid(CHECK, format!("`{other}` is no switch; use 1 or 0")));
-        }
+    let switch = |text| {
+        environment::switch(text)
+            .ok_or_else(|| Error::invalid(CHECK, format!("`{text}` is no switch; use 1 or 0")))
     };
+    let races = check.map_or(Ok(false), switch)?;
+    // 0 is a seed like any other.
+    let shuffle = shuffle.filter(|&text| text == "0" || environment::switch(text) != Some(false));
     let seed = |text: &str| {
         text.parse().map_err(|_| {
             Error::invalid(SHUFFLE, format!("`{text}` is no seed; use a whole number such as 1"))
@@ -40,6 +40,8 @@ mod tests {
     fn a_mistyped_setting_is_refused_rather_than_ignored() {
         assert_eq!(parse(Some("ON"), Some("7")).unwrap(), Checks { races: true, shuffle: Some(7) });
         assert_eq!(parse(Some("0"), None).unwrap(), Checks::default());
+        assert_eq!(parse(None, Some("Off")).unwrap(), Checks::default());
+        assert_eq!(parse(None, Some("0")).unwrap().shuffle, Some(0));
         assert!(parse(Some("race"), None).unwrap_err().to_string().contains(CHECK));
         assert!(parse(None, Some("-1")).unwrap_err().to_string().contains(SHUFFLE));
     }

@@ -42,7 +42,8 @@ impl DeviceSelector {
             "cpu" => Ok(Self::Cpu),
             "cuda" => Ok(Self::Cuda(0)),
             other => {
-                other.strip_prefix("cuda:").unwrap_or(other).parse().map(Self::Cuda).map_err(|_| {
+                let number = other.strip_prefix("cuda:").unwrap_or(other);
+                number.trim_start().parse().map(Self::Cuda).map_err(|_| {
                     Error::invalid(
                         what,
                         format!(

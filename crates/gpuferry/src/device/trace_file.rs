@@ -1,7 +1,6 @@
 //! `GPUFERRY_TRACE`: records every device from its opening, and writes the file at the process's exit.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -11,10 +10,10 @@ use parking_lot::Mutex;
 use super::Device;
 use crate::backend::callback;
 use crate::error::{Error, Result};
+use crate::host::output_file::check_writable;
 use crate::host::process::{ProcessId, at_exit};
-use crate::trace::{Recording, Report, Trace};
+use crate::trace::{Recording, Report, Trace, VARIABLE, path_from_env};
 
-const VARIABLE: &str = "GPUFERRY_TRACE";
 /// A program may open any number of devices.
 const MOST_CLOSED: usize = 8;
 
@@ -55,29 +54,12 @@ pub(super) fn add_device(device: &Device) -> Result<Option<Entry>> {
 
 impl TraceFile {
     fn from_env() -> Result<Option<Self>> {
-        let Some(name) = std::env::var_os(VARIABLE).filter(|name| !name.is_empty() && name != "0")
-        else {
-            return Ok(None);
-        };
-        if name == "1" {
-            return Err(Error::invalid(
-                VARIABLE,
-                "it is no switch; name a file, such as trace.json",
-            ));
-        }
-        let process = std::process::id();
-        let name = name
-            .to_str()
-            .map_or(name.clone(), |text| text.replace("%p", &process.to_string()).into());
+        let Some(name) = path_from_env()? else { return Ok(None) };
         // The program may change its folder, and should learn of a bad path now rather than at its end.
-        let checked = std::path::absolute(&name)
-            .and_then(|path| File::options().append(true).create(true).open(&path).map(|_| path));
+        let checked = std::path::absolute(&name).and_then(|at| check_writable(&at).map(|()| at));
         let path = checked.map_err(|error| {
-            let name = name.display();
-            Error::invalid(
-                VARIABLE,
-                format!("can't write {name} ({error}); name a file in a folder that exists"),
-            )
+            let remedy = if error.raw_os_error().is_some() { "; name another file" } else { "" };
+            Error::invalid(VARIABLE, format!("can't write {}: {error}{remedy}", name.display()))
         })?;
         Ok(Some(Self { path, process: ProcessId::default(), traces: Mutex::default() }))
     }

@@ -1,8 +1,10 @@
-//! The host's side, with no device involved: its limits, its pages and its copy loops.
+//! The host's side, with no device involved: its limits, pages, files and copy loops.
 
 pub(crate) mod backoff;
 pub(crate) mod copy;
+pub(crate) mod environment;
 pub(crate) mod limits;
 pub(crate) mod numa;
+pub(crate) mod output_file;
 pub(crate) mod pages;
 pub(crate) mod process;

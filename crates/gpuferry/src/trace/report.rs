@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Trace;
 use crate::error::{Error, Result};
+use crate::host::output_file;
 
 /// Traces, and any bandwidths that were measured beside them. It displays as each trace in turn.
 ///
@@ -55,10 +56,12 @@ impl Curve {
 
 impl Report {
     /// Writes [the page](Self::to_html) if the name ends in `.html`, and otherwise [JSON](Self::to_json).
+    /// If the disk is full, an earlier file of that name is kept.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let is_page =
             path.as_ref().extension().is_some_and(|ending| ending.eq_ignore_ascii_case("html"));
-        std::fs::write(&path, if is_page { self.to_html() } else { self.to_json() })
+        let text = if is_page { self.to_html() } else { self.to_json() };
+        output_file::write(path.as_ref(), text.as_bytes())
             .map_err(|error| Error::Io { path: path.as_ref().into(), error: error.into() })
     }
 }
