@@ -66,4 +66,7 @@ pub struct DeviceInfo {
     pub compute_capability: Option<Version>,
     /// The NUMA node that the GPU is attached to, where the system tells.
     pub numa_node: Option<usize>,
+    /// Why [`Device::list`](crate::Device::list) could not open this GPU, as when another process
+    /// has it to itself or has filled its memory. Its `priority_range` is then unknown.
+    pub unavailable_reason: Option<String>,
 }

@@ -112,7 +112,8 @@ impl Device {
         DeviceBuilder::default()
     }
 
-    /// Describes each visible GPU, in the order of their ordinals.
+    /// Describes each visible GPU, in the order of their ordinals, even one that is
+    /// [busy or full](DeviceInfo::unavailable_reason).
     /// If there is none, [`Error::NoGpu`] says why.
     pub fn list() -> Result<Vec<DeviceInfo>> {
         (0..Self::count()?).map(cuda::describe).collect()

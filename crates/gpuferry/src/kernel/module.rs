@@ -118,8 +118,9 @@ impl Device {
 
     /// Compiles CUDA C++ for this GPU and loads it. If that fails, [`Error::Compile`] holds the log.
     ///
-    /// It needs NVRTC: the file that `GPUFERRY_NVRTC` names, or else one on the library path or in
-    /// the toolkit at `CUDA_HOME`, `CUDA_PATH` or `/usr/local/cuda`.
+    /// It needs NVRTC: what `GPUFERRY_NVRTC` names, or else one on the library path, in a toolkit,
+    /// or among the packages of pip or conda. The source may include CUDA's headers, such as
+    /// `cuda_fp16.h`, if they are installed there too.
     pub fn compile(&self, source: impl Into<CudaSource>) -> Result<Module> {
         let (architecture, driver) =
             self.info().compute_capability.zip(self.info().driver_version).ok_or(NEEDS_GPU)?;

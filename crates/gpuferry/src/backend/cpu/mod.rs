@@ -49,6 +49,7 @@ pub(crate) fn describe() -> DeviceInfo {
         driver_version: None,
         compute_capability: None,
         numa_node: None,
+        unavailable_reason: None,
     }
 }
 

@@ -3,13 +3,11 @@
 use std::ffi::c_int;
 use std::marker::PhantomData;
 
-use super::driver::{call, text_of};
+use super::driver::call;
 use super::table::{self, Driver, Handle};
 use crate::backend::callback;
 use crate::error::{Error, Result};
-use crate::host::numa;
 use crate::host::process::ProcessId;
-use crate::info::{DeviceInfo, DeviceKind, Version};
 
 pub(crate) fn device_count() -> Result<usize> {
     let driver = Driver::get()?;
@@ -22,7 +20,6 @@ pub(crate) fn device_count() -> Result<usize> {
 pub(super) struct Context {
     pub(super) driver: &'static Driver,
     pub(super) device: c_int,
-    ordinal: usize,
     pub(super) handle: Handle,
     process: ProcessId,
 }
@@ -49,7 +46,7 @@ impl Context {
             call!(driver, cuDeviceGet(&mut device, ordinal as c_int))?;
             call!(driver, cuDevicePrimaryCtxRetain(&mut handle, device))?;
         }
-        Ok(Self { driver, device, ordinal, handle, process: ProcessId::default() })
+        Ok(Self { driver, device, handle, process: ProcessId::default() })
     }
 
     /// It also exempts the thread from graph captures. By default, one library's capture makes every
@@ -79,45 +76,7 @@ impl Context {
     }
 
     pub(super) fn attribute(&self, attribute: c_int) -> Result<u32> {
-        let mut value = 0;
-        // SAFETY: writes one integer.
-        unsafe { call!(self.driver, cuDeviceGetAttribute(&mut value, attribute, self.device)) }?;
-        Ok(value as u32)
-    }
-
-    pub(super) fn describe(&self) -> Result<DeviceInfo> {
-        let _current = self.enter()?;
-        let (mut name, mut bus) = ([0u8; 256], [0u8; 32]);
-        let (mut total_memory, mut least_urgent, mut most_urgent) = (0, 0, 0);
-        // SAFETY: each buffer is passed with its length; the other pointers take one value.
-        unsafe {
-            call!(
-                self.driver,
-                cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, self.device)
-            )?;
-            call!(
-                self.driver,
-                cuDeviceGetPCIBusId(bus.as_mut_ptr().cast(), bus.len() as c_int, self.device)
-            )?;
-            call!(self.driver, cuDeviceTotalMem_v2(&mut total_memory, self.device))?;
-            call!(self.driver, cuCtxGetStreamPriorityRange(&mut least_urgent, &mut most_urgent))?;
-        }
-        Ok(DeviceInfo {
-            kind: DeviceKind::Cuda,
-            ordinal: Some(self.ordinal),
-            name: text_of(&name),
-            total_memory,
-            pitch_alignment: self.attribute(table::DEVICE_TEXTURE_ALIGNMENT)?.max(1) as usize,
-            copy_engines: self.attribute(table::DEVICE_ASYNC_ENGINE_COUNT)? as usize,
-            concurrent_kernels: self.attribute(table::DEVICE_CONCURRENT_KERNELS)? != 0,
-            priority_range: (most_urgent != least_urgent).then_some(most_urgent..=least_urgent),
-            driver_version: Some(self.driver.version()),
-            compute_capability: Some(Version {
-                major: self.attribute(table::DEVICE_COMPUTE_CAPABILITY_MAJOR)?,
-                minor: self.attribute(table::DEVICE_COMPUTE_CAPABILITY_MINOR)?,
-            }),
-            numa_node: numa::node_of(&text_of(&bus)),
-        })
+        self.driver.attribute(self.device, attribute)
     }
 }
 

@@ -78,6 +78,13 @@ impl Driver {
         Version { major: encoded as u32 / 1000, minor: encoded as u32 % 1000 / 10 }
     }
 
+    pub(super) fn attribute(&self, device: c_int, attribute: c_int) -> Result<u32> {
+        let mut value = 0;
+        // SAFETY: writes one integer.
+        unsafe { call!(self, cuDeviceGetAttribute(&mut value, attribute, device)) }?;
+        Ok(value as u32)
+    }
+
     #[inline]
     pub(super) fn check(&self, call: &'static str, code: Status) -> Result<()> {
         if code == table::SUCCESS { Ok(()) } else { self.fail(call, code) }

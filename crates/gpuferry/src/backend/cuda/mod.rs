@@ -7,9 +7,11 @@ mod copies;
 mod driver;
 pub(crate) mod nvrtc;
 mod pointers;
+mod properties;
 mod repack;
 mod streams;
 mod table;
+mod toolkit;
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
@@ -23,6 +25,7 @@ use self::allocator::Allocator;
 use self::context::Context;
 pub(crate) use self::context::device_count;
 use self::driver::call;
+pub(crate) use self::properties::describe;
 use super::pinned_ranges::PinnedRanges;
 use super::{
     Access, Backend, Callback, Code, Direction, EventHandle, Function, HostKind, Invocation,
@@ -48,7 +51,7 @@ pub(crate) fn open(ordinal: usize) -> Result<SharedBackend> {
         return Ok(backend.clone());
     }
     let context = Context::retain(ordinal)?;
-    let info = context.describe()?;
+    let info = properties::describe_open(&context, ordinal)?;
     let allocator =
         context.enter().and_then(|_current| Allocator::new(&context, info.total_memory))?;
     // Loading may wait for the whole GPU, which no copy may do.
@@ -61,11 +64,6 @@ pub(crate) fn open(ordinal: usize) -> Result<SharedBackend> {
         urgent_streams: AtomicUsize::new(0),
     });
     Ok(open.entry(ordinal).or_insert(backend).clone())
-}
-
-/// Describes a GPU without keeping its context, which takes memory on it.
-pub(crate) fn describe(ordinal: usize) -> Result<DeviceInfo> {
-    Context::retain(ordinal)?.describe()
 }
 
 struct Cuda {

@@ -1,7 +1,8 @@
 //! Compiles CUDA source with NVRTC, which is loaded on first use.
 #![allow(non_snake_case, reason = "the names are NVRTC's")]
 
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -9,10 +10,12 @@ use libloading::Library;
 
 use super::driver::{load_failure, text_of};
 use super::table::{Handle, entry_points};
+use super::toolkit;
 use crate::error::{Error, Result};
 use crate::info::Version;
 
 entry_points!(Nvrtc {
+    nvrtcVersion(*mut c_int, *mut c_int);
     nvrtcGetNumSupportedArchs(*mut c_int);
     nvrtcGetSupportedArchs(*mut c_int);
     nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
@@ -43,14 +46,9 @@ pub(crate) enum Compiled {
 /// Gives a cubin where NVRTC knows the architecture, since a driver takes cubins from newer
 /// compilers of its major version but not their PTX. Otherwise gives PTX for an older one.
 pub(crate) fn compile(unit: &Unit<'_>, architecture: Version, driver: Version) -> Result<Compiled> {
-    let nvrtc = Nvrtc::get(driver.major)?;
-    let wanted = (architecture.major * 10 + architecture.minor) as c_int;
-    let Some(nearest) = nvrtc.architectures().into_iter().filter(|&known| known <= wanted).max()
-    else {
-        return Err(Error::NoCompiler {
-            reason: format!("the one found is too new for compute capability {architecture}"),
-        });
-    };
+    let wanted = number_of(architecture);
+    let (Compiler { nvrtc, include_options, .. }, nearest) =
+        Compiler::choose(architecture, driver)?;
     let target = format!(
         "--gpu-architecture={}_{nearest}",
         if nearest == wanted { "sm" } else { "compute" }
@@ -58,7 +56,7 @@ pub(crate) fn compile(unit: &Unit<'_>, architecture: Version, driver: Version) -
     let names_target =
         |option: &String| option.starts_with("--gpu-architecture") || option.starts_with("-arch");
     let target = (!unit.options.iter().any(names_target)).then_some(&target);
-    let options = CStrings::new(target.into_iter().chain(unit.options))?;
+    let options = CStrings::new(target.into_iter().chain(unit.options).chain(include_options))?;
 
     let program = Program::new(nvrtc, unit)?;
     // SAFETY: the program is live, and `options` holds that many C strings.
@@ -66,7 +64,14 @@ pub(crate) fn compile(unit: &Unit<'_>, architecture: Version, driver: Version) -
         (nvrtc.nvrtcCompileProgram)(program.handle, options.count(), options.pointers.as_ptr())
     };
     if status != 0 {
-        let log = text_of(&program.fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog));
+        let mut log =
+            text_of(&program.fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog));
+        if include_options.is_empty() && log.contains("open source file") {
+            log += &format!(
+                "\nCUDA {}'s own headers were not found; for them, set CUDA_HOME to its toolkit, or install its runtime with pip",
+                nvrtc.major_version()
+            );
+        }
         return Err(Error::Compile {
             what: format!("{} did not compile (NVRTC status {status})", unit.name),
             log,
@@ -80,22 +85,63 @@ pub(crate) fn compile(unit: &Unit<'_>, architecture: Version, driver: Version) -
     })
 }
 
-impl Nvrtc {
-    fn get(driver_major: u32) -> Result<&'static Self> {
-        static NVRTC: OnceLock<Result<Nvrtc, String>> = OnceLock::new();
-        let loaded = NVRTC.get_or_init(|| {
-            let mut first_failure = None;
-            for path in candidates(driver_major) {
-                match Self::open(&path) {
-                    Ok(nvrtc) => return Ok(nvrtc),
-                    Err(failure) => first_failure = first_failure.or(Some(failure)),
-                }
-            }
-            Err(first_failure.unwrap_or_default())
+/// As NVRTC numbers it: 90 for compute capability 9.0.
+fn number_of(architecture: Version) -> c_int {
+    (architecture.major * 10 + architecture.minor) as c_int
+}
+
+/// One installation of NVRTC.
+struct Compiler {
+    nvrtc: Nvrtc,
+    architectures: Vec<c_int>,
+    /// They follow the user's options, so that the user's headers come first.
+    include_options: Vec<String>,
+}
+
+impl Compiler {
+    /// The first that knows the architecture, or else the first that knows an older one, with the
+    /// nearest that it knows. Each is loaded only if those before it don't know the architecture.
+    fn choose(architecture: Version, driver: Version) -> Result<(&'static Self, c_int)> {
+        type Candidate = (PathBuf, OnceLock<Result<Compiler, String>>);
+        static CANDIDATES: OnceLock<Vec<Candidate>> = OnceLock::new();
+        let candidates = CANDIDATES.get_or_init(|| {
+            let paths = toolkit::nvrtc_candidates(driver.major);
+            paths.into_iter().map(|path| (path, OnceLock::new())).collect()
         });
-        loaded.as_ref().map_err(|reason| Error::NoCompiler { reason: reason.clone() })
+        let wanted = number_of(architecture);
+        let (mut older, mut too_new, mut failure) = (None, None, None);
+        for (path, loaded) in candidates {
+            let compiler = match loaded.get_or_init(|| Self::load(path)) {
+                Ok(compiler) => compiler,
+                Err(reason) => {
+                    failure.get_or_insert_with(|| reason.clone());
+                    continue;
+                }
+            };
+            match compiler.architectures.iter().copied().filter(|&known| known <= wanted).max() {
+                Some(nearest) if nearest == wanted => return Ok((compiler, nearest)),
+                Some(nearest) => older = older.or(Some((compiler, nearest))),
+                None => too_new = too_new.or(Some(compiler.nvrtc.major_version())),
+            }
+        }
+        let too_new = too_new.map(|major| {
+            format!(
+                "NVRTC {major} is too new for compute capability {architecture}, and no older one was found"
+            )
+        });
+        older.ok_or_else(|| Error::NoCompiler { reason: too_new.or(failure).unwrap_or_default() })
     }
 
+    fn load(path: &Path) -> Result<Self, String> {
+        let nvrtc = Nvrtc::open(path)?;
+        let folders = toolkit::include_folders(nvrtc.file().as_deref(), nvrtc.major_version());
+        let option = |folder: &PathBuf| format!("--include-path={}", folder.display());
+        let include_options = folders.iter().map(option).collect();
+        Ok(Self { architectures: nvrtc.architectures(), include_options, nvrtc })
+    }
+}
+
+impl Nvrtc {
     fn open(path: &Path) -> Result<Self, String> {
         // SAFETY: this is NVIDIA's compiler, whose initialisers are fit to run in any process.
         let library = unsafe { Library::new(path) }.map_err(|error| load_failure(&error))?;
@@ -113,6 +159,25 @@ impl Nvrtc {
             .map_err(|symbol| format!("{} lacks {symbol}", path.display()))
     }
 
+    /// Where the dynamic loader found it.
+    fn file(&self) -> Option<PathBuf> {
+        // SAFETY: zeros are a valid `Dl_info`. The call only looks the address up, and the name that
+        // it gives is a C string that lasts while the library is loaded.
+        unsafe {
+            let mut found: libc::Dl_info = std::mem::zeroed();
+            libc::dladdr(self.nvrtcVersion as *const _, &mut found);
+            let name = (!found.dli_fname.is_null()).then(|| CStr::from_ptr(found.dli_fname))?;
+            std::path::absolute(OsStr::from_bytes(name.to_bytes())).ok()
+        }
+    }
+
+    fn major_version(&self) -> u32 {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: writes two integers.
+        unsafe { (self.nvrtcVersion)(&mut major, &mut minor) };
+        major as u32
+    }
+
     fn architectures(&self) -> Vec<c_int> {
         let mut count = 0;
         // SAFETY: the first call writes the number of integers that the second one writes.
@@ -125,26 +190,6 @@ impl Nvrtc {
             architectures
         }
     }
-}
-
-/// Where to look, the newest version that the driver can run first.
-fn candidates(driver_major: u32) -> Vec<PathBuf> {
-    if let Some(path) = std::env::var_os("GPUFERRY_NVRTC").filter(|path| !path.is_empty()) {
-        return vec![path.into()];
-    }
-    let toolkits = ["CUDA_HOME", "CUDA_PATH"]
-        .into_iter()
-        .filter_map(std::env::var_os)
-        .chain(["/usr/local/cuda".into()]);
-    let folders: Vec<_> = [PathBuf::new()]
-        .into_iter()
-        .chain(toolkits.map(|root| Path::new(&root).join("lib64")))
-        .collect();
-    let names = (12..=driver_major)
-        .rev()
-        .map(|major| format!("libnvrtc.so.{major}"))
-        .chain(["libnvrtc.so".into()]);
-    names.flat_map(|name| folders.iter().map(move |folder| folder.join(&name))).collect()
 }
 
 struct Program {
