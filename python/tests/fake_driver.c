@@ -3,6 +3,8 @@
 //
 // FAKE_INIT is cuInit's status, FAKE_VERSION the version, and FAKE_PIN_LIMIT the most that may be
 // pinned. FAKE_NO_POOLS takes the memory pools away. Of the kernels it knows only `copy`.
+// FAKE_CAPABILITY is the compute capability, as 70 for Volta. FAKE_GPUS is the number of GPUs listed;
+// number FAKE_BUSY gives no context, and number FAKE_FULL no stream.
 
 #include <cuda.h>
 #include <pthread.h>
@@ -22,6 +24,7 @@ static struct range* ranges;
 static size_t held[3]; // By memory type.
 static long calls_to_failure;
 static char token;
+static CUdevice retained;
 static __thread int contexts;
 
 // For the tests. The `count`th call from now that needs a context runs out of memory.
@@ -75,7 +78,9 @@ static void* on_device(CUdeviceptr start, size_t size) {
 CUresult cuInit(unsigned flags) { return setting("FAKE_INIT", 0); }
 CUresult cuDriverGetVersion(int* version) ALWAYS(*version = setting("FAKE_VERSION", CUDA_VERSION))
 CUresult cuGetErrorString(CUresult status, const char** text) ALWAYS(*text = "faked")
-CUresult cuDeviceGetCount(int* count) ALWAYS(*count = 1)
+// NVRTC 13 asks for one, and crashes if it can't.
+CUresult cuGetExportTable(const void** table, const CUuuid* id) { return CUDA_ERROR_NOT_SUPPORTED; }
+CUresult cuDeviceGetCount(int* count) ALWAYS(*count = setting("FAKE_GPUS", 1))
 CUresult cuDeviceGet(CUdevice* device, int ordinal) ALWAYS(*device = ordinal)
 CUresult cuDeviceGetName(char* name, int size, CUdevice device) ALWAYS(snprintf(name, size, "Fake GPU"))
 CUresult cuDeviceGetPCIBusId(char* id, int size, CUdevice device) ALWAYS(snprintf(id, size, "ffff:ff:ff.0"))
@@ -85,13 +90,16 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: *value = !getenv("FAKE_NO_POOLS"); break;
     case CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT: *value = 512; break;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = 8; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = setting("FAKE_CAPABILITY", 81) / 10; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = setting("FAKE_CAPABILITY", 81) % 10; break;
     default: *value = 1;
     }
     return CUDA_SUCCESS;
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) ALWAYS(*context = (void*)&token)
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device)
+    ALWAYS(if (device == setting("FAKE_BUSY", -1)) return CUDA_ERROR_DEVICE_UNAVAILABLE;
+           retained = device, *context = (void*)&token)
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) ALWAYS()
 CUresult cuCtxGetCurrent(CUcontext* context) ALWAYS(*context = contexts ? (void*)&token : NULL)
 CUresult cuCtxPushCurrent(CUcontext context) ALWAYS(contexts++)
@@ -101,7 +109,8 @@ CUresult cuCtxSynchronize(void) DOES()
 CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) DOES(*least = 0, *greatest = -5)
 
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority)
-    DOES(*(*stream = malloc(sizeof **stream)) = (struct CUstream_st){flags, priority})
+    DOES(if (retained == setting("FAKE_FULL", -1)) return CUDA_ERROR_OUT_OF_MEMORY;
+         *(*stream = malloc(sizeof **stream)) = (struct CUstream_st){flags, priority})
 CUresult cuStreamDestroy(CUstream stream) ALWAYS(NEEDS_CONTEXT free(stream))
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) DOES(*context = (void*)&token)
 CUresult cuStreamGetFlags(CUstream stream, unsigned* flags) DOES(*flags = stream->flags)

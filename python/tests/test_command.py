@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rig import COMMAND, MIB, run_command
+from rig import COMMAND, MIB, assert_same, random, run_alone, run_command
 
 EARLIER = b"an earlier output"
 # Without /proc the command can't name a nameless file, as on a file system that has none.
@@ -106,6 +106,78 @@ def test_a_full_disk_spares_an_input_that_is_the_output(tmp_path, setup, order):
     line = [*isolated(f"{small} && cp ../a.npy . && {setup}"), "sh", "-c", script, COMMAND]
     ended = subprocess.run(line, capture_output=True, text=True, timeout=60)
     assert (ended.stdout, ended.returncode) == ("1\na.npy\n", 0) and "No space" in ended.stderr
+
+
+@pytest.mark.parametrize("setup", ["true", NAMED_TEMPORARY, "ln t.json ../small/linked"])
+def test_a_full_disk_spares_an_earlier_trace(tmp_path, setup):
+    (tmp_path / "small").mkdir()
+    small = f"mount -t tmpfs -o size=8k none {tmp_path}/small && cd {tmp_path}/small"
+    script = 'GPUFERRY_TRACE=t.json "$0" vecadd --n 9 >/dev/null; rm -f linked; ls -A; cat t.json'
+    line = [*isolated(f"{small} && echo earlier > t.json && {setup}"), "sh", "-c", script, COMMAND]
+    ended = subprocess.run(line, capture_output=True, text=True, timeout=60)
+    assert ended.stdout == "t.json\nearlier\n" and "No space" in ended.stderr
+
+
+@pytest.mark.parametrize("folder_setup", ["true", "mount -o bind,ro . . && cd $PWD"])
+def test_a_trace_goes_into_a_file_that_cannot_be_replaced(tmp_path, folder_setup):
+    (tmp_path / "inner").mkdir()
+    for name in ["real.json", "inner/t.json"]:
+        (tmp_path / name).write_bytes(EARLIER)
+    setup = f"cd {tmp_path}/inner && {folder_setup} && mount --bind ../real.json t.json"
+    line = [*isolated(setup), "env", "GPUFERRY_TRACE=t.json", COMMAND, "info"]
+    assert subprocess.run(line, capture_output=True, timeout=60).stderr == b""
+    assert "traceEvents" in json.loads((tmp_path / "real.json").read_text())
+    assert os.listdir(tmp_path / "inner") == ["t.json"]
+
+
+def test_a_trace_goes_into_a_named_pipe(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with subprocess.Popen(["cat", tmp_path / "pipe"], stdout=subprocess.PIPE) as reader:
+        run_command("info", GPUFERRY_TRACE=str(tmp_path / "pipe"))
+        assert "traceEvents" in json.loads(reader.communicate(timeout=60)[0])
+
+
+def test_a_process_that_skips_its_exit_handlers_leaves_no_empty_trace(tmp_path):
+    code = "import os; gpuferry.to_device(np.ones(9)); os._exit(0)"
+    run_alone(code, GPUFERRY_TRACE=str(tmp_path / "t-%p.json"))
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("run smooth fortran.npy -o out.npy", "Fortran to C order"),
+        ("run copy fortran.npy -o out.npy", "a part of the files"),
+        ("report big.json -o out.npy", "out of memory"),
+    ],
+)
+def test_too_little_memory_is_an_error(tmp_path, line, words):
+    np.lib.format.open_memmap(tmp_path / "fortran.npy", "w+", "f4", (4096, 4096), True).flush()
+    other = {"gpuferry": {"format": 1, "traces": [], "curves": []}}
+    (tmp_path / "big.json").write_text(
+        json.dumps({"traceEvents": [{}] * 200_000, "otherData": other})
+    )
+    line = ["sh", "-c", f'ulimit -d 16384; RUST_BACKTRACE=0 exec "$0" {line}', COMMAND]
+    ended = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert ended.returncode == 1 and words in ended.stderr, ended.stderr
+    assert sorted(os.listdir(tmp_path)) == ["big.json", "fortran.npy"]
+
+
+def test_every_spelling_of_a_type_is_read_as_numpy_reads_it(tmp_path):
+    names = [name for name in np.sctypeDict if isinstance(name, str)]
+    codes = [order + code for code in np.typecodes["All"] for order in ["", ">"]]
+    for descr in [*names, *codes, "<d", "|?", "=F", "<f12", "<c24", "<f04", "<b2", "<d8", "<B1"]:
+        header = repr({"descr": descr, "fortran_order": False, "shape": (3,)}).encode()
+        start = b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little")
+        (tmp_path / "a.npy").write_bytes(start + header + (random(96) & 1).tobytes())
+        ended = run_command("run", "copy", "a.npy", "-o", "b.npy", cwd=tmp_path)
+        try:
+            is_numeric = descr != "a" and np.dtype(descr).kind in "biufc"
+        except TypeError:
+            is_numeric = False
+        assert ended.returncode == (0 if is_numeric else 1), (descr, ended.stderr)
+        if is_numeric:
+            assert_same(np.load(tmp_path / "b.npy"), np.load(tmp_path / "a.npy"))
 
 
 def test_a_closed_pipe_costs_no_output(tmp_path):

@@ -1,7 +1,9 @@
 """Missing, old and failing drivers, and the fallbacks for CUDA 12.0, with a fake driver."""
 
+import ctypes.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -13,7 +15,8 @@ import pytest
 from rig import MIB, random, run_alone, run_command
 
 HERE = Path(__file__).parent
-HEADERS = Path(sysconfig.get_path("purelib"), "nvidia/cuda_runtime/include")
+NVIDIA = Path(sysconfig.get_path("purelib"), "nvidia")
+HEADERS = NVIDIA / "cuda_runtime/include"
 
 pytestmark = [
     pytest.mark.cpu,
@@ -65,6 +68,93 @@ def test_a_gpu_that_cannot_be_had_says_why_and_what_to_do(drivers, kind, variabl
     if variables["GPUFERRY_DEVICE"] == "0":
         ended = run_command("vecadd", "--n", "1", **variables | {"GPUFERRY_DEVICE": "auto"})
         assert ended.returncode == 0 and "CPU device" in ended.stderr and words[0] in ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "ordinal", "code"), [("FAKE_BUSY", 0, 46), ("FAKE_BUSY", 1, 46), ("FAKE_FULL", 0, 2)]
+)
+def test_info_lists_a_gpu_that_is_busy_or_full_with_the_reason(drivers, fault, ordinal, code):
+    variables = drivers["12.0"] | {"FAKE_GPUS": "2", fault: str(ordinal), "GPUFERRY_DEVICE": "auto"}
+    report = json.loads(run_command("info", "--json", **variables).stdout)
+    reasons = [each["unavailable_reason"] for each in report["devices"]]
+    assert f"code {code}" in reasons.pop(ordinal) and reasons == [None]
+    assert (report["device"]["ordinal"], report["no_gpu_reason"]) == (0, None)
+    for chosen, status in [("auto", 0), (str(1 - ordinal), 0), (str(ordinal), 1)]:
+        ended = run_command("info", "--device", chosen, **variables)
+        assert ended.returncode == status and "Device 0: Fake" in ended.stdout
+        assert "Device 1: Fake" in ended.stdout
+        if fault == "FAKE_BUSY" or chosen != "1":
+            assert f"code {code}" in ended.stdout.split("\n\n")[ordinal]
+    ended = run_command("vecadd", "--device", str(ordinal), **variables)
+    assert f"can't open GPU {ordinal}" in ended.stderr and "--device" in ended.stderr
+
+
+@pytest.fixture
+def compile_half(drivers, tmp_path):
+    """Runs a kernel that needs one of CUDA's headers and one of the user's, with no CUDA in sight
+    but what the given variables lead to."""
+    if any(Path("/usr/local").glob("cuda*")) or ctypes.util.find_library("nvrtc"):
+        pytest.skip("the machine's own toolkit would be found")
+    np.save(tmp_path / "a.npy", np.arange(9, dtype="u1"))
+    (tmp_path / "my headers").mkdir()
+    (tmp_path / "my headers/mine.h").write_text("typedef __half number;")
+    (tmp_path / "k.cu").write_text("""
+        #include <cuda_fp16.h>
+        #include "mine.h"
+        #include "gpuferry.cuh"
+        extern "C" __global__ void copy(number* in, number* out, gpuferry_chunk chunk) {
+            *out = __hadd(*in, *in);
+        }
+    """)
+    unset = ["GPUFERRY_NVRTC", "CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "PATH"]
+    bare = drivers["12.0"] | dict.fromkeys(unset, "") | {"HOME": str(tmp_path)}
+    bare["LD_LIBRARY_PATH"] = bare["LD_LIBRARY_PATH"].split(":")[0]
+
+    def run(**variables):
+        variables = {name: text.format(**bare) for name, text in variables.items()}
+        line = ["run", "k.cu", "a.npy", "-o", "b.npy", "-I", "my headers"]
+        return run_command(*line, cwd=tmp_path, **bare | variables)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("GPUFERRY_NVRTC", f"{NVIDIA}/cuda_nvrtc/lib/libnvrtc.so.12"),
+        ("GPUFERRY_NVRTC", f" {NVIDIA}/cuda_nvrtc/lib\r"),
+        ("LD_LIBRARY_PATH", f"{{LD_LIBRARY_PATH}}:{NVIDIA}/cuda_nvrtc/lib"),
+        ("CUDA_HOME", f"{NVIDIA}/cuda_nvrtc"),
+        ("VIRTUAL_ENV", sys.prefix),
+        ("PATH", f"{sys.prefix}/bin"),
+    ],
+    ids=["file", "folder", "library path", "home", "environment", "python"],
+)
+def test_pips_nvrtc_and_headers_are_found(compile_half, name, value):
+    ended = compile_half(**{name: value})
+    assert ended.returncode == 0, ended.stderr
+
+
+def test_a_toolkits_headers_are_found_or_else_missed(compile_half, tmp_path):
+    (tmp_path / "cuda/lib64").mkdir(parents=True)
+    for library in (NVIDIA / "cuda_nvrtc/lib").glob("libnvrtc*"):
+        # A symbolic link would lead to pip's headers.
+        shutil.copy(library, tmp_path / "cuda/lib64")
+    assert "CUDA 12's own headers" in compile_half(CUDA_HOME=f"{tmp_path}/cuda").stderr
+    (tmp_path / "cuda/include").symlink_to(HEADERS)
+    assert compile_half(CUDA_HOME=f"{tmp_path}/cuda").returncode == 0
+    shutil.rmtree(tmp_path / "cuda")
+
+
+def test_the_nvrtc_that_knows_the_gpu_is_used(compile_half, tmp_path):
+    (tmp_path / "lib").mkdir()
+    build = ["cc", "-shared", "-fPIC", HERE / "fake_nvrtc.c", "-o", tmp_path / "lib/libnvrtc.so.13"]
+    subprocess.run(build, check=True)
+    only_13 = {"FAKE_VERSION": "13000", "CUDA_HOME": str(tmp_path)}
+    both = only_13 | {"VIRTUAL_ENV": sys.prefix}
+    assert compile_half(**both, FAKE_CAPABILITY="70").returncode == 0
+    assert "code 77" in compile_half(**both, FAKE_CAPABILITY="80").stderr
+    assert "NVRTC 13 is too new" in compile_half(**only_13, FAKE_CAPABILITY="70").stderr
 
 
 def test_a_missing_nvrtc_says_what_to_do(drivers, tmp_path):

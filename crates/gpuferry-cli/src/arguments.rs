@@ -3,19 +3,20 @@
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use gpuferry::DeviceSelector;
 
 use crate::npy::{Dtype, Region};
 use crate::run::Scalar;
+use crate::values::{count, parsed, positive_count, size, tidy};
 
 /// Moves host memory to and from an NVIDIA GPU at the speed of the link.
 #[derive(Debug, Parser)]
 #[command(name = "gpuferry", version)]
 pub struct Arguments {
     /// The device to use [default: $GPUFERRY_DEVICE, else auto]
-    #[arg(long, global = true, value_name = "auto|cpu|N")]
+    #[arg(long, global = true, value_name = "auto|cpu|N", value_parser = parsed::<DeviceSelector>)]
     pub device: Option<DeviceSelector>,
 
     /// Print the report as JSON
@@ -33,7 +34,7 @@ pub enum Command {
     /// Time c = a + b from host to host, by five routes
     Vecadd {
         /// The number of floats in each array
-        #[arg(long, default_value_t = 1 << 24)]
+        #[arg(long, default_value_t = 1 << 24, value_parser = count)]
         n: usize,
         #[command(flatten)]
         views: ViewArguments,
@@ -43,6 +44,7 @@ pub enum Command {
     /// Measure gpuferry beside the bare driver
     Bench {
         /// What to measure [default: everything]
+        #[arg(ignore_case = true)]
         suite: Option<Suite>,
         /// Use smaller sizes and fewer rounds, and end within 20 seconds
         #[arg(long)]
@@ -105,6 +107,7 @@ pub enum Suite {
   gpuferry run scale.cu in.npy -o out.npy --arg f4:2.5")]
 pub struct RunArguments {
     /// `add`, `copy`, `smooth`, or a .cu or .ptx file
+    #[arg(value_parser = PathBufValueParser::new().map(kernel))]
     pub kernel: PathBuf,
 
     /// The input files, all of one shape
@@ -116,33 +119,45 @@ pub struct RunArguments {
     pub output: PathBuf,
 
     /// The part of each input to move, as NumPy slices it, such as '10:50,:,::2'
-    #[arg(long, value_name = "SLICES", allow_hyphen_values = true)]
+    #[arg(long, value_name = "SLICES", allow_hyphen_values = true, value_parser = parsed::<Region>)]
     pub region: Option<Region>,
 
     /// The rows before and after its chunk that your kernel may read, along axis 0
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = count)]
     pub halo: Option<usize>,
 
     /// The kernel to call, if the file has several
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = parsed::<String>)]
     pub entry: Option<String>,
 
+    /// A folder with headers for your .cu file; repeat it for more
+    #[arg(short = 'I', long = "include-path", value_name = "FOLDER")]
+    pub include_paths: Vec<PathBuf>,
+
     /// The result's type, such as f4 or uint8 [default: the first input's]
-    #[arg(long, value_name = "TYPE")]
+    #[arg(long, value_name = "TYPE", value_parser = parsed::<Dtype>)]
     pub out_dtype: Option<Dtype>,
 
     /// A scalar for the kernel, such as f4:2.5 or i8:-3; repeat it for more
-    #[arg(long = "arg", value_name = "TYPE:VALUE")]
+    #[arg(long = "arg", value_name = "TYPE:VALUE", value_parser = parsed::<Scalar>)]
     pub scalars: Vec<Scalar>,
 
     /// The most device memory to use, such as 256MiB
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
     pub device_budget: Option<ByteSize>,
 
     /// The rows along axis 0 in a chunk [default: chosen from the sizes]
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    #[arg(long, value_name = "N", value_parser = positive_count)]
     pub chunk_rows: Option<usize>,
 
     #[command(flatten)]
     pub views: ViewArguments,
+}
+
+/// A built-in kernel's name may come in any case. A file's name, which has an ending, is exact.
+fn kernel(name: PathBuf) -> PathBuf {
+    match name.to_str() {
+        Some(text) if name.extension().is_none() => tidy(text).to_ascii_lowercase().into(),
+        _ => name,
+    }
 }

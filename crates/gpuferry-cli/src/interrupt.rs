@@ -23,13 +23,24 @@ pub fn temporary_files() -> MutexGuard<'static, Vec<PathBuf>> {
             drop(ready);
             if let Some(signal) = signals.ok().and_then(|mut signals| signals.forever().next()) {
                 let files = temporary_files();
-                files.iter().for_each(|file| drop(std::fs::remove_file(file)));
+                remove(&files);
                 let _ = signal_hook::low_level::emulate_default_handler(signal);
             }
         });
         let _ = is_ready.recv();
     });
     TEMPORARY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// For a process that is about to end, and can't wait for the list.
+pub fn remove_temporary_files_now() {
+    if let Ok(files) = TEMPORARY.try_lock() {
+        remove(&files);
+    }
+}
+
+fn remove(files: &[PathBuf]) {
+    files.iter().for_each(|file| drop(std::fs::remove_file(file)));
 }
 
 /// As `nohup` arranges it.

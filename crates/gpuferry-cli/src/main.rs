@@ -2,16 +2,19 @@
 
 mod arguments;
 mod bench;
+mod collisions;
 #[cfg(test)]
 mod fuzz;
 mod info;
 mod interrupt;
 mod measure;
 mod npy;
+mod out_of_memory;
 mod output;
 mod progress;
 mod report;
 mod run;
+mod values;
 mod vecadd;
 mod views;
 
@@ -27,6 +30,7 @@ use crate::report::Report;
 use crate::views::Views;
 
 fn main() -> ExitCode {
+    out_of_memory::report_as_error();
     match execute(Arguments::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -37,6 +41,7 @@ fn main() -> ExitCode {
 }
 
 fn execute(Arguments { device, json, command }: Arguments) -> Result<()> {
+    collisions::check(&command)?;
     let views = views_of(&command)?;
     let mut report = perform(device, command, views.are_wanted())?;
     views.show(&mut report);
@@ -53,39 +58,38 @@ fn execute(Arguments { device, json, command }: Arguments) -> Result<()> {
         "wrong bytes in {}; please report this, with the output of `gpuferry info`",
         wrong.join(", ")
     );
-    saved
+    report.failure.map_or(saved, Err)
 }
 
 fn views_of(command: &Command) -> Result<Views> {
     match command {
-        Command::Info => Views::new(&ViewArguments::default(), Vec::new()),
-        Command::Vecadd { views, .. } | Command::Bench { views, .. } => {
-            Views::new(views, Vec::new())
-        }
-        Command::Run(run) => {
-            let in_use = run.inputs.iter().chain([&run.output, &run.kernel]);
-            Views::new(&run.views, in_use.cloned().collect())
-        }
-        Command::Report { saved, report } => {
+        Command::Info => Views::new(&ViewArguments::default()),
+        Command::Vecadd { views, .. } | Command::Bench { views, .. } => Views::new(views),
+        Command::Run(run) => Views::new(&run.views),
+        Command::Report { report, .. } => {
             let views = ViewArguments { timeline: true, trace: None, report: report.clone() };
-            Views::new(&views, vec![saved.clone()])
+            Views::new(&views)
         }
     }
 }
 
 fn perform(wanted: Option<DeviceSelector>, command: Command, is_traced: bool) -> Result<Report> {
     let selector = || wanted.map_or_else(DeviceSelector::from_env, Ok);
-    let open = || anyhow::Ok(Device::builder().open(selector()?)?);
     let open_and_tell = || {
-        open().inspect(|device| {
-            if let Some(reason) = device.fallback_reason() {
-                let _ =
-                    writeln!(std::io::stderr(), "note: using the CPU device, as there is {reason}");
-            }
-        })
+        let selector = selector()?;
+        Device::builder().open(selector).map_err(|error| info::explain(selector, error)).inspect(
+            |device| {
+                if let Some(reason) = device.fallback_reason() {
+                    let _ = writeln!(
+                        std::io::stderr(),
+                        "note: using the CPU device, as there is {reason}"
+                    );
+                }
+            },
+        )
     };
     match command {
-        Command::Info => Ok(info::run(&open()?)),
+        Command::Info => info::run(selector()?),
         Command::Vecadd { n, .. } => vecadd::run(&open_and_tell()?, n, is_traced),
         Command::Run(arguments) => run::run(&open_and_tell()?, &arguments, is_traced),
         Command::Bench { suite, quick, .. } => {

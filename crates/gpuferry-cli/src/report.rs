@@ -100,15 +100,23 @@ pub struct Report {
     /// Whether anybody will look at `recorded`.
     pub is_traced: bool,
     pub recorded: trace::Report,
+    /// Why the command fails after printing this.
+    pub failure: Option<anyhow::Error>,
 }
 
 impl Report {
     pub fn on(device: &Device) -> Self {
-        let (mut report, mut used) = (Self::default(), describe(device.info()));
-        used["workers"] = device.workers().into();
-        used["fallback_reason"] = device.fallback_reason().map(ToString::to_string).into();
-        report.detail("device", used);
+        let mut report = Self::default();
+        report.device(device.info(), device);
         report
+    }
+
+    /// Names the chosen device. `opened` differs from it only if it couldn't be opened.
+    pub fn device(&mut self, chosen: &DeviceInfo, opened: &Device) {
+        let mut described = describe(chosen);
+        described["workers"] = opened.workers().into();
+        described["fallback_reason"] = opened.fallback_reason().map(ToString::to_string).into();
+        self.detail("device", described);
     }
 
     /// A report whose text opens by saying where the timings come from.

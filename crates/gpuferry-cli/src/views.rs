@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::IsTerminal;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -21,21 +20,14 @@ pub struct Views {
 }
 
 impl Views {
-    /// `in_use` are the other files that the command reads or writes.
-    pub fn new(arguments: &ViewArguments, mut in_use: Vec<PathBuf>) -> Result<Self> {
-        let mut create = |[flag, other_flag, other_ending]: [&str; 3], path: &Option<PathBuf>| {
+    pub fn new(arguments: &ViewArguments) -> Result<Self> {
+        let create = |[flag, other_flag, other_ending]: [&str; 3], path: &Option<PathBuf>| {
             let Some(path) = path else { return Ok(None) };
             ensure!(
                 path.extension().is_none_or(|ending| !ending.eq_ignore_ascii_case(other_ending)),
                 "{flag} doesn't write .{other_ending} files; give {} another ending, or use {other_flag}",
                 path.display()
             );
-            ensure!(
-                !in_use.iter().any(|other| is_same_file(path, other)),
-                "{flag} would overwrite {}, which this command uses too; give it another name",
-                path.display()
-            );
-            in_use.push(path.clone());
             Output::create(path).map(Some)
         };
         let (trace, page) = (
@@ -97,17 +89,6 @@ fn describe(trace: &Trace) -> Value {
         },
         "verdict": trace.verdict(),
     })
-}
-
-/// Whether two paths name one file, which need not exist yet.
-fn is_same_file(a: &Path, b: &Path) -> bool {
-    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    let place = |path: &Path| {
-        let path = std::path::absolute(path).ok()?;
-        Some((identity(path.parent()?)?, path.file_name()?.to_owned()))
-    };
-    (identity(a).is_some() && identity(a) == identity(b))
-        || (place(a).is_some() && place(a) == place(b))
 }
 
 /// A saved trace as a report, whose device is the one that it was recorded on.

@@ -2,14 +2,13 @@
 
 use std::io::{self, Read};
 
-use super::dtype::Dtype;
+use super::dtype::{Dtype, NATIVE};
 
 const MAGIC: &[u8; 6] = b"\x93NUMPY";
 /// A numeric array needs under 2 KiB.
 const LONGEST_HEADER: usize = 1 << 20;
 /// NumPy's own limit.
 const MOST_DIMENSIONS: usize = 64;
-const NATIVE: char = if cfg!(target_endian = "little") { '<' } else { '>' };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Header {
@@ -42,6 +41,10 @@ pub enum HeaderError {
     Malformed(&'static str),
     #[error("it holds {0}, not booleans or numbers; save a plain numeric array instead")]
     NotNumeric(String),
+    #[error(
+        "it holds the long doubles of a 32-bit machine ({0}), which NumPy can't read here either; convert them there with astype"
+    )]
+    ForeignLongDouble(String),
     #[error("its shape has more than {MOST_DIMENSIONS} dimensions; reshape the array")]
     TooManyDimensions,
     #[error("its shape is larger than any file can be; it is damaged, so save it again")]
@@ -177,7 +180,10 @@ impl<'a> Parser<'a> {
         }
         let descr = self.string()?;
         let code = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(descr);
-        let dtype = code.parse().map_err(|_| {
+        let dtype = Dtype::from_numpy(code).ok_or_else(|| {
+            if matches!(code, "f12" | "c24") {
+                return HeaderError::ForeignLongDouble(code.into());
+            }
             let what = match code.chars().next() {
                 Some('O') => "pickled Python objects",
                 Some('S' | 'U') => "strings",

@@ -1,8 +1,10 @@
 //! Turns a Fortran-ordered array of any size into a C-ordered one, a tile at a time. Tiles are long
 //! in both orders, so reads and writes come in runs and the time grows with the size alone.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use gpuferry::RawArray;
+
+use crate::measure::filled;
 
 /// The elements in a run. It is no power of two, whose strides would collide in the cache.
 const RUN: usize = 2000;
@@ -28,19 +30,26 @@ fn in_tiles(
     let tile: Vec<_> = front.into_iter().zip(back).map(|(front, back)| front.max(back)).collect();
     let counts: Vec<_> =
         shape.iter().zip(&tile).map(|(whole, tile)| whole.div_ceil(*tile)).collect();
-    let (mut as_read, mut as_written) = (Vec::new(), Vec::new());
+    let tile_bytes = tile.iter().product::<usize>() * size;
+    let buffer = || {
+        filled(tile_bytes, 0u8).ok().with_context(|| {
+            format!(
+                "can't allocate {} bytes to turn an input from Fortran to C order; raise the process's memory limit, or save the input in C order",
+                2 * tile_bytes
+            )
+        })
+    };
+    let (mut as_read, mut as_written) = (buffer()?, buffer()?);
 
     for_each_index(&counts, |place| {
         let origin: Vec<_> = place.iter().zip(&tile).map(|(place, tile)| place * tile).collect();
         let extents: Vec<_> =
             (0..shape.len()).map(|axis| tile[axis].min(shape[axis] - origin[axis])).collect();
         let bytes = extents.iter().product::<usize>() * size;
-        as_read.resize(bytes, 0);
-        as_written.resize(bytes, 0);
         for_each_run(shape, &origin, &extents, |first, at, len| {
             read(first, &mut as_read[at * size..][..len * size])
         })?;
-        transpose(&as_read, &mut as_written, &extents, size)?;
+        transpose(&as_read[..bytes], &mut as_written[..bytes], &extents, size)?;
         let [shape, origin, extents] = [shape, &origin, &extents].map(reversed);
         for_each_run(&shape, &origin, &extents, |first, at, len| {
             write(first, &as_written[at * size..][..len * size])

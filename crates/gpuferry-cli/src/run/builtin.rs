@@ -82,8 +82,10 @@ pub fn check_arguments(
         inputs.len()
     );
     ensure!(
-        arguments.entry.is_none() && arguments.scalars.is_empty(),
-        "--entry and --arg are for kernels of your own; leave them out for {name}"
+        arguments.entry.is_none()
+            && arguments.scalars.is_empty()
+            && arguments.include_paths.is_empty(),
+        "--entry, --arg and -I are for kernels of your own; leave them out for {name}"
     );
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! A kernel from the user's `.cu` or `.ptx` file.
 
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytemuck::{Pod, Zeroable};
@@ -45,7 +45,7 @@ pub fn load(
     inputs: &[Input],
 ) -> Result<Box<dyn Operation>> {
     let (path, extents) = (&arguments.kernel, &inputs[0].header.shape);
-    let module = load_module(device, path)?;
+    let module = load_module(device, path, &arguments.include_paths)?;
     ensure!(
         extents.len() <= MOST_DIMENSIONS,
         "the inputs have {} dimensions, and a kernel takes {MOST_DIMENSIONS} at most; reshape them",
@@ -71,12 +71,16 @@ pub fn load(
     }))
 }
 
-fn load_module(device: &Device, path: &Path) -> Result<Module> {
+fn load_module(device: &Device, path: &Path, include_paths: &[PathBuf]) -> Result<Module> {
     let (name, extension) = (path.display(), path.extension().unwrap_or_default());
     ensure!(
         extension == "cu" || extension == "ptx",
         "there is no kernel `{name}`; use add, copy, smooth, or a file that ends in .cu or .ptx"
     );
+    for folder in include_paths {
+        ensure!(extension == "cu", "{name} is compiled already; leave -I out");
+        ensure!(folder.is_dir(), "-I: there is no folder {}; check the path", folder.display());
+    }
     ensure!(
         device.info().kind == DeviceKind::Cuda,
         "{name} is CUDA code, which the CPU device can't run; use a GPU (see `gpuferry info`), or the kernels add, copy and smooth"
@@ -91,7 +95,9 @@ fn load_module(device: &Device, path: &Path) -> Result<Module> {
     let folder =
         path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let source = CudaSource::new(text).name(name.to_string()).header("gpuferry.cuh", HEADER);
-    Ok(device.compile(source.option(format!("--include-path={}", folder.display())))?)
+    let folders = [folder].into_iter().chain(include_paths.iter().map(PathBuf::as_path));
+    let options = folders.map(|folder| format!("--include-path={}", folder.display()));
+    Ok(device.compile(options.fold(source, CudaSource::option))?)
 }
 
 impl Operation for UserKernel {

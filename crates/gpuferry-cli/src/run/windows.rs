@@ -61,7 +61,9 @@ impl Buffer {
         let memory = device
             .pinned_zeros(bytes)
             .map(Memory::Pinned)
-            .or_else(|_| filled(bytes.div_ceil(8), 0).map(Memory::Ordinary))?;
+            .or_else(|_| filled(bytes.div_ceil(8), 0).map(Memory::Ordinary)).ok().with_context(|| {
+            format!("can't allocate {bytes} bytes for a part of the files; raise the process's memory limit, or take less at a time with --region")
+        })?;
         Ok(Self { memory, row_bytes })
     }
 

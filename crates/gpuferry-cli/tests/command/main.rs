@@ -1,6 +1,7 @@
 //! The command, as a user runs it, on the device that `GPUFERRY_DEVICE` chooses.
 
 mod bench;
+mod files;
 mod refusals;
 mod run;
 mod shell;

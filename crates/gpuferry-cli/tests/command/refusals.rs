@@ -17,6 +17,7 @@ fn bad_files_name_their_fault() {
         (described("<f4", "(-1,)"), &["whole numbers"]),
         (described("<f4", &format!("({})", "1,".repeat(65))), &["64 dimensions"]),
         (described("|O", "(1,)"), &["Python objects"]),
+        (described("<f12", "(0,)"), &["f12", "32-bit"]),
         (described("<U2", "(1,)"), &["strings"]),
         (
             npy(1, "{'descr': [('x', '<f4')], 'fortran_order': False, 'shape': (1,)}", &[0; 4]),
@@ -57,6 +58,8 @@ fn requests_that_cannot_be_met_say_why() {
         ("run copy a.npy -o o.npy --halo 1", &["no neighbours"]),
         ("run smooth half.npy -o o.npy", &["not f2"]),
         ("run smooth a.npy -o o.npy --out-dtype f8", &["gives f4"]),
+        ("run copy a.npy -o o.npy -I .", &["kernels of your own"]),
+        ("run k.cu a.npy -o o.npy -I none", &["-I", "no folder none"]),
         ("run multiply a.npy -o o.npy", &["no kernel `multiply`"]),
         ("run mine.cu a.npy -o o.npy --device cpu", &["CPU device can't run"]),
         ("run mine.ptx a.npy -o o.npy --device cpu", &["CPU device can't run"]),
@@ -80,6 +83,8 @@ fn bad_usage_is_status_2() {
         "run copy a.npy -o b.npy --region ::0",
         "run k.cu a.npy -o b.npy --halo some",
         "run k.cu a.npy -o b.npy --arg 2.5",
+        "run k.cu a.npy -o b.npy --out-dtype float",
+        "run copy a.npy -o b.npy --device-budget 1,5GB",
     ] {
         Shell::new().refuses("", line, 2, &["help"]);
     }

@@ -166,3 +166,18 @@ fn halos_reach_across_windows() {
         (0..20_000).rev().map(|row| 3 * row + i32::from(row == 0) - i32::from(row == 19_999));
     assert!(shell.load::<f32>("b.npy").1.into_iter().eq(means.flat_map(|mean| [mean as f32; 999])));
 }
+
+#[test]
+fn flags_and_variables_are_read_as_people_paste_them() {
+    let shell = Shell::new();
+    shell.save("a.npy", "<f4", "(4,)", &[1f32, 2.0, 3.0, 4.0]);
+    let variables = r#"export GPUFERRY_DEVICE='"CPU" ' GPUFERRY_CHECK=' Off' GPUFERRY_SHUFFLE=no"#;
+    let line = "run Copy a.npy -o b.npy --device-budget ' 64MB' --chunk-rows '1e3 ' --halo ' 0' \
+                --out-dtype ' np.float32' --region '“−2:”'";
+    for trace in ["false", "' 0'", r#""$(printf '"t.json"\r')""#] {
+        let output = shell.command(&format!("{variables} GPUFERRY_TRACE={trace}"), line).output();
+        assert!(output.as_ref().unwrap().status.success(), "{output:?}");
+    }
+    assert_eq!(shell.load::<f32>("b.npy").1, [3.0, 4.0]);
+    assert_eq!(shell.files(), ["a.npy", "b.npy", "t.json"]);
+}

@@ -63,18 +63,9 @@ fn the_check_up_runs_every_suite_with_spreads_traces_and_curves() {
 }
 
 #[test]
-fn no_view_overwrites_another_file_of_the_command() {
+fn views_that_cannot_be_had_say_why() {
     let shell = Shell::new();
     shell.save("a.npy", "<f4", "(2,)", &[1f32; 2]);
-    std::os::unix::fs::symlink("a.npy", shell.path("link")).unwrap();
-    for line in [
-        "run copy a.npy -o b.npy --trace link",
-        "run copy a.npy -o b.npy --report ./b.npy",
-        "vecadd --n 1 --trace same --report same",
-        "report a.npy -o a.npy",
-    ] {
-        shell.refuses("", line, 1, &["would overwrite"]);
-    }
     shell.refuses("", "bench --trace t.html", 1, &["use --report"]);
     shell.refuses("", "bench --trace missing/t.json", 1, &["no folder"]);
     shell.refuses("", "run add a.npy -o b.npy --trace t.json", 1, &["add"]);
