@@ -33,6 +33,23 @@ impl StreamHandle {
     pub(crate) const LEGACY: Self = Self(1);
     /// It means another stream on each thread.
     pub(crate) const PER_THREAD: Self = Self(2);
+    /// No address has this bit.
+    const IN_GREEN_CONTEXT: usize = 1 << (usize::BITS - 1);
+
+    /// A green context has a legacy stream of its own, but no handle for that.
+    fn legacy_of(green_context: usize) -> Self {
+        Self(green_context | Self::IN_GREEN_CONTEXT)
+    }
+
+    /// The context that has to be current, if it is not the primary one.
+    fn green_context(self) -> Option<usize> {
+        self.0.checked_sub(Self::IN_GREEN_CONTEXT)
+    }
+
+    /// What the driver calls it.
+    pub(crate) fn raw(self) -> usize {
+        if self.green_context().is_some() { Self::LEGACY.0 } else { self.0 }
+    }
 }
 
 /// The same for every value that means one stream: its handle, and the thread of a per-thread one.
@@ -158,6 +175,10 @@ pub(crate) trait Backend: Send + Sync {
     fn urgent_streams(&self) -> &AtomicUsize;
 
     fn create_stream(&self, name: &str, traits: StreamTraits) -> Result<StreamHandle>;
+    /// The stream that other libraries on this thread mean by the legacy one.
+    fn current_legacy_stream(&self) -> StreamHandle {
+        StreamHandle::LEGACY
+    }
     /// Describes a stream that somebody else made, if it is on this device.
     ///
     /// # Safety

@@ -2,6 +2,7 @@
 
 pub(crate) mod backoff;
 pub(crate) mod copy;
+pub(crate) mod dma_pages;
 pub(crate) mod environment;
 pub(crate) mod limits;
 pub(crate) mod numa;

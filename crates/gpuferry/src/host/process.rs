@@ -1,7 +1,7 @@
 //! The process's forks and its exit.
 
-use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{LazyLock, Once};
 
 use crate::error::{Error, Result};
 
@@ -48,8 +48,36 @@ pub(crate) fn around_fork([before, in_parent, in_child]: [extern "C" fn(); 3]) {
     unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
 }
 
+/// Whether the kernel leaves a parent on its pinned pages when it forks.
+pub(crate) fn fork_keeps_pinned_pages() -> bool {
+    static KEEPS: LazyLock<bool> = LazyLock::new(|| {
+        let release = std::fs::read_to_string("/proc/sys/kernel/osrelease");
+        release.is_ok_and(|release| keeps_pinned_pages(&release))
+    });
+    *KEEPS
+}
+
+/// Linux does since 5.9, and for all kinds of huge pages since 5.12. gVisor calls itself 4.4, and under
+/// WSL2 it is Windows that pins.
+fn keeps_pinned_pages(release: &str) -> bool {
+    let numbers = release.trim().split(['.', '-']).map_while(|number| number.parse::<u32>().ok());
+    numbers.ge([5, 12]) && !release.to_lowercase().contains("microsoft")
+}
+
 /// Handlers run in the reverse order of these calls, unless the process is killed or aborts.
 pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: it only notes the function, which is part of this program.
     unsafe { libc::atexit(handler) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::keeps_pinned_pages;
+
+    #[test]
+    fn only_recent_native_kernels_are_trusted_with_pinned_pages() {
+        assert!(["5.15.0-91-generic\n", "6.1.0", "5.12"].into_iter().all(keeps_pinned_pages));
+        let others = ["4.4.0", "5.4.0-200-generic", "6.6.87.2-microsoft-standard-WSL2", ""];
+        assert!(!others.into_iter().any(keeps_pinned_pages));
+    }
 }

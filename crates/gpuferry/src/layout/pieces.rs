@@ -18,6 +18,10 @@ pub(crate) struct Piece {
 }
 
 impl Pieces {
+    pub(crate) fn with_capacity(count: usize) -> Self {
+        Self(Vec::with_capacity(count))
+    }
+
     /// The total stays below `usize::MAX`, which is longer than anything that it can be copied to.
     pub(crate) fn push(&mut self, address: usize, bytes: usize) {
         self.add(address, bytes, None);

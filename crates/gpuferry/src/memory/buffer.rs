@@ -1,5 +1,4 @@
 //! Owned device memory.
-#![forbid(unsafe_code)]
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -31,11 +30,13 @@ impl<T: Pod> DeviceBuffer<T> {
     }
 
     pub(crate) fn empty(pool: &Arc<DevicePool>) -> Self {
-        Self::adopted(pool, 0, 0, ())
+        // SAFETY: it has no elements.
+        unsafe { Self::adopted(pool, 0, 0, ()) }
     }
 
+    /// # Safety
     /// The range is device memory, fit for `T`, until `owner` is dropped.
-    pub(crate) fn adopted<O: Send + 'static>(
+    pub(crate) unsafe fn adopted<O: Send + 'static>(
         pool: &Arc<DevicePool>,
         address: usize,
         len: usize,

@@ -30,14 +30,24 @@ impl<T: Pod> PinnedBuffer<T> {
         const { assert!(align_of::<T>() <= PAGE, "pinned memory is aligned to 4096 bytes at most") };
         let bytes = byte_size::<T>(len)?;
         let block = (bytes > 0).then(|| pool.take(bytes, recycled)).transpose()?;
-        Ok(Self { block, len, pool: pool.clone(), element: PhantomData })
+        Ok(Self::in_block(block, len, pool))
     }
 
     /// From an idle block, whose contents stay as they are.
     pub(crate) fn reused(pool: &Arc<PinnedPool>, len: usize) -> Option<Self> {
         const { assert!(align_of::<T>() <= PAGE, "pinned memory is aligned to 4096 bytes at most") };
         let block = Some(pool.reuse(byte_size::<T>(len).ok()?)?);
-        Some(Self { block, len, pool: pool.clone(), element: PhantomData })
+        Some(Self::in_block(block, len, pool))
+    }
+
+    fn in_block(block: Option<PinnedRange>, len: usize, pool: &Arc<PinnedPool>) -> Self {
+        block.iter().for_each(|block| block.set_inherited(true));
+        Self { block, len, pool: pool.clone(), element: PhantomData }
+    }
+
+    /// Spares forks the copy of this buffer. A child that is forked from now on finds zeros in it.
+    pub fn skip_at_fork(&mut self) {
+        self.block.iter().for_each(|block| block.set_inherited(false));
     }
 
     fn start(&self) -> *mut T {
@@ -77,6 +87,7 @@ impl<T: Pod> AsMut<[T]> for PinnedBuffer<T> {
 impl<T> Drop for PinnedBuffer<T> {
     fn drop(&mut self) {
         if let Some(block) = self.block.take() {
+            block.set_inherited(false);
             self.pool.give_back(block);
         }
     }

@@ -2,6 +2,7 @@
 //! is idle, so blocks are kept for reuse until the budget needs their room or the user trims.
 #![forbid(unsafe_code)]
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -27,8 +28,16 @@ struct State {
     devices: usize,
     in_use: usize,
     staging: usize,
+    idle: IdleBlocks,
+}
+
+#[derive(Default)]
+struct IdleBlocks {
     /// The longest idle first.
-    idle: Vec<IdleBlock>,
+    by_age: BTreeMap<u64, IdleBlock>,
+    /// The pool, the size and the age of each that is reusable.
+    by_size: BTreeSet<(usize, usize, u64)>,
+    bytes: usize,
 }
 
 pub(super) struct IdleBlock {
@@ -46,9 +55,27 @@ pub(crate) struct StagingShare {
     device_total: Arc<AtomicUsize>,
 }
 
-impl State {
-    fn idle_bytes(&self, is_counted: impl Fn(&IdleBlock) -> bool) -> usize {
-        self.idle.iter().filter(|idle| is_counted(idle)).map(|idle| idle.range.len()).sum()
+impl IdleBlocks {
+    fn insert(&mut self, block: IdleBlock) {
+        let age = self.by_age.last_key_value().map_or(0, |(last, _)| last + 1);
+        self.by_size.extend(block.reusable.then_some((block.pool, block.range.len(), age)));
+        self.bytes += block.range.len();
+        self.by_age.insert(age, block);
+    }
+
+    fn remove(&mut self, age: u64) -> Option<IdleBlock> {
+        let block = self.by_age.remove(&age)?;
+        self.by_size.remove(&(block.pool, block.range.len(), age));
+        self.bytes -= block.range.len();
+        Some(block)
+    }
+
+    fn remove_oldest(&mut self) -> Option<IdleBlock> {
+        self.remove(*self.by_age.first_key_value()?.0)
+    }
+
+    fn of_pool(&self, pool: usize) -> impl Iterator<Item = (&u64, &IdleBlock)> {
+        self.by_age.iter().filter(move |(_, block)| block.pool == pool)
     }
 }
 
@@ -80,7 +107,7 @@ impl PinnedBudget {
         device_total: &Arc<AtomicUsize>,
     ) -> Option<StagingShare> {
         let mut state = self.state.lock();
-        let room = self.limit - state.in_use - state.idle_bytes(|_| true) - state.staging;
+        let room = self.limit - state.in_use - state.idle.bytes - state.staging;
         if self.staging_reserve == 0 || bytes > room {
             return None;
         }
@@ -97,15 +124,9 @@ impl PinnedBudget {
         let Some(room) = limit.checked_sub(in_use.saturating_add(size)) else {
             return Err(Error::PinnedBudgetExceeded { requested: size, in_use, limit });
         };
-        let mut idle = state.idle_bytes(|_| true);
-        let evicted = state.idle.iter().take_while(|block| {
-            let over = idle > room;
-            idle -= block.range.len();
-            over
-        });
-        let count = evicted.count();
         state.in_use += size;
-        Ok(state.idle.drain(..count).collect())
+        let idle = &mut state.idle;
+        Ok(std::iter::from_fn(|| (idle.bytes > room).then(|| idle.remove_oldest())?).collect())
     }
 
     pub(super) fn unreserve(&self, size: usize) {
@@ -114,12 +135,10 @@ impl PinnedBudget {
 
     /// The pool's idle block that fits best, which then counts as in use.
     pub(super) fn reuse(&self, pool: usize, size: usize) -> Option<PinnedRange> {
-        let (mut state, sizes) = (self.state.lock(), size..=size + size / SLACK_SHARE);
-        let fitting = state.idle.iter().enumerate().filter(|(_, idle)| {
-            idle.reusable && idle.pool == pool && sizes.contains(&idle.range.len())
-        });
-        let (index, _) = fitting.min_by_key(|(_, idle)| idle.range.len())?;
-        let block = state.idle.remove(index).range;
+        let mut state = self.state.lock();
+        let fitting = (pool, size, 0)..=(pool, size + size / SLACK_SHARE, u64::MAX);
+        let &(_, _, age) = state.idle.by_size.range(fitting).next()?;
+        let block = state.idle.remove(age)?.range;
         state.in_use += block.len();
         Some(block)
     }
@@ -127,16 +146,18 @@ impl PinnedBudget {
     pub(super) fn set_aside(&self, idle: IdleBlock) {
         let mut state = self.state.lock();
         state.in_use -= idle.range.len();
-        state.idle.push(idle);
+        state.idle.insert(idle);
     }
 
     /// Dropping the result unpins the blocks.
     pub(super) fn take_idle(&self, pool: usize) -> Vec<IdleBlock> {
-        self.state.lock().idle.extract_if(.., |idle| idle.pool == pool).collect()
+        let idle = &mut self.state.lock().idle;
+        let ages: Vec<_> = idle.of_pool(pool).map(|(&age, _)| age).collect();
+        ages.into_iter().filter_map(|age| idle.remove(age)).collect()
     }
 
     pub(super) fn idle_bytes(&self, pool: usize) -> usize {
-        self.state.lock().idle_bytes(|idle| idle.pool == pool)
+        self.state.lock().idle.of_pool(pool).map(|(_, block)| block.range.len()).sum()
     }
 }
 

@@ -1,6 +1,6 @@
 //! One device's pinned buffers and registrations, within a budget.
 
-use std::ops::Range;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -26,8 +26,9 @@ pub(crate) struct PinnedPool {
     id: usize,
     threads: usize,
     /// Held while pinning and unpinning, so that the limit holds at every moment. Taken first.
-    /// It has the registrations that others may share.
-    resizing: Mutex<Vec<(Range<usize>, Weak<Registration>)>>,
+    resizing: Mutex<()>,
+    /// The registrations that others may share, by address and size. Never held across a slow call.
+    shared: Mutex<BTreeMap<(usize, usize), Weak<Registration>>>,
     in_use: AtomicUsize,
 }
 
@@ -40,9 +41,10 @@ pub(crate) struct Registration {
 impl PinnedPool {
     pub(crate) fn new(backend: SharedBackend, budget: Arc<PinnedBudget>, threads: usize) -> Self {
         static MADE: AtomicUsize = AtomicUsize::new(0);
-        let (id, (resizing, in_use)) = (MADE.fetch_add(1, Ordering::Relaxed), Default::default());
+        let (id, (resizing, shared, in_use)) =
+            (MADE.fetch_add(1, Ordering::Relaxed), Default::default());
         budget.add_device();
-        Self { backend, budget, id, threads, resizing, in_use }
+        Self { backend, budget, id, threads, resizing, shared, in_use }
     }
 
     /// A block of at least `bytes`, which are zero if it is new. `bytes` is between 1 and `isize::MAX`.
@@ -81,11 +83,9 @@ impl PinnedPool {
     ) -> Result<Option<Arc<Registration>>> {
         callback::forbid()?;
         let (address, bytes) = (memory.expose_provenance(), memory.len());
-        let mut registrations = self.resizing.lock();
-        registrations.retain(|(_, registration)| registration.strong_count() > 0);
+        let _resizing = self.resizing.lock();
         // A wider one could outlast the borrow of its other parts.
-        let same = registrations.iter().find(|(range, _)| *range == (address..address + bytes));
-        if let Some(shared) = same.and_then(|(_, registration)| registration.upgrade()) {
+        if let Some(shared) = self.shared.lock().get(&(address, bytes)).and_then(Weak::upgrade) {
             return Ok(Some(shared));
         }
         if bytes == 0 || self.backend.host_kind(address, bytes) == HostKind::Pinned {
@@ -97,7 +97,7 @@ impl PinnedPool {
         let registration =
             Arc::new(Registration { range: Some(self.grow(bytes, pin)?), pool: self.clone() });
         if access == Access::Read {
-            registrations.push((address..address + bytes, Arc::downgrade(&registration)));
+            self.shared.lock().insert((address, bytes), Arc::downgrade(&registration));
         }
         Ok(Some(registration))
     }
@@ -147,9 +147,15 @@ impl Drop for PinnedPool {
 }
 
 impl Registration {
+    fn take_range(&mut self) -> Option<PinnedRange> {
+        let range = self.range.take()?;
+        self.pool.shared.lock().remove(&(range.as_ptr().addr(), range.len()));
+        Some(range)
+    }
+
     /// Leaves the unpinning, and so the owner's drop, to a later call that may wait.
     pub(super) fn abandon(mut self) {
-        if let Some(range) = self.range.take() {
+        if let Some(range) = self.take_range() {
             self.pool.set_aside(range, false);
         }
     }
@@ -157,7 +163,7 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if let Some(range) = self.range.take() {
+        if let Some(range) = self.take_range() {
             let bytes = range.len();
             drop(range);
             self.pool.in_use.fetch_sub(bytes, Ordering::Relaxed);

@@ -2,7 +2,7 @@
 
 use crate::backend::{Access, SharedBackend, callback};
 use crate::error::Result;
-use crate::host::pages::Pages;
+use crate::host::dma_pages::{self, DmaPages};
 
 /// Dropping it unregisters the range, which may wait for the whole device, and then drops its owner.
 pub(crate) struct PinnedRange {
@@ -13,11 +13,10 @@ pub(crate) struct PinnedRange {
 }
 
 impl PinnedRange {
-    /// New zeroed pages. The driver would fault them in one at a time, so `threads` touch them first.
+    /// New zeroed pages, which `threads` fault in.
     pub(crate) fn allocate(backend: &SharedBackend, bytes: usize, threads: usize) -> Result<Self> {
-        let mut pages = Pages::new(bytes)?;
-        pages.touch(threads);
-        let address = pages.as_ptr().expose_provenance();
+        let pages = DmaPages::new(bytes, threads)?;
+        let address = pages.address();
         // SAFETY: the pages are writable, and stay mapped until they are dropped.
         unsafe { Self::register(backend, address, bytes, Access::Write, pages) }
     }
@@ -34,6 +33,11 @@ impl PinnedRange {
         // SAFETY: the caller's promise, and `drop` unregisters before it drops the owner.
         unsafe { backend.register(address, len, access) }?;
         Ok(Self { address, len, backend: backend.clone(), owner: Some(Box::new(owner)) })
+    }
+
+    /// Whether a forked child gets the contents of a range from `allocate`, or zeros as at first.
+    pub(super) fn set_inherited(&self, is_inherited: bool) {
+        dma_pages::set_inherited(self.address, self.len, is_inherited);
     }
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {

@@ -162,6 +162,14 @@ impl Fence {
     }
 }
 
+impl PartialEq for Fence {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Fence {}
+
 impl Drop for Point {
     fn drop(&mut self) {
         if self.is_timed {

@@ -1,15 +1,19 @@
 //! The pending reads and writes of one allocation.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use parking_lot::Mutex;
+use rangemap::RangeMap;
 
 use super::fence::Fence;
 use crate::backend::{Access, SharedBackend};
 
-/// Lists shorter than this aren't worth asking the device about.
+/// Fewer pending ranges aren't worth asking the device about.
 const FIRST_SURVEY: usize = 32;
+/// A read of more written ranges than this joins them, so that the next one has less to look at.
+const MOST_READ_APART: usize = 64;
 
 pub(crate) struct Tracker {
     pub(crate) backend: SharedBackend,
@@ -20,14 +24,40 @@ pub(crate) struct Tracker {
 
 #[derive(Default)]
 struct State {
-    pending: Vec<Pending>,
-    survey_at: usize,
+    /// The last write of each byte, which came after all its earlier uses.
+    writes: RangeMap<usize, Fence>,
+    /// By stream, its last read of each byte since that write.
+    reads: BTreeMap<usize, RangeMap<usize, Fence>>,
+    /// The uses that may yet be recorded before ended ones are looked for.
+    until_survey: usize,
 }
 
-struct Pending {
-    range: Range<usize>,
-    access: Access,
-    fence: Fence,
+impl State {
+    fn maps(&self) -> impl Iterator<Item = &RangeMap<usize, Fence>> {
+        [&self.writes].into_iter().chain(self.reads.values())
+    }
+
+    /// Each survey is paid for by as many uses as it leaves pending.
+    fn forget_ended(&mut self) {
+        let is_crowded = self.maps().map(RangeMap::len).sum::<usize>() >= FIRST_SURVEY;
+        let has_ended = if is_crowded { Fence::has_ended } else { Fence::is_known_complete };
+        for map in [&mut self.writes].into_iter().chain(self.reads.values_mut()) {
+            *map = std::mem::take(map).into_iter().filter(|(_, fence)| !has_ended(fence)).collect();
+        }
+        self.reads.retain(|_, map| !map.is_empty());
+        self.until_survey = self.maps().map(RangeMap::len).sum::<usize>().max(FIRST_SURVEY);
+    }
+
+    /// Lets one stream's last write within the range stand for all the others there.
+    fn join_writes(&mut self, range: &Range<usize>) {
+        if self.writes.overlapping(range).nth(MOST_READ_APART).is_some() {
+            let mut fences = Vec::new();
+            self.writes.overlapping(range).for_each(|(_, fence)| fence.join(&mut fences));
+            if let Ok([last]) = <[Fence; 1]>::try_from(fences) {
+                self.writes.insert(range.clone(), last);
+            }
+        }
+    }
 }
 
 /// A range of addresses within a tracked allocation.
@@ -52,15 +82,11 @@ impl Tracker {
 
     /// Everything that must end before the allocation may be released.
     pub(crate) fn take_fences(&mut self) -> Vec<Fence> {
-        let mut fences = Vec::new();
-        for pending in self
-            .state
-            .get_mut()
-            .pending
-            .drain(..)
-            .filter(|pending| !pending.fence.is_known_complete())
-        {
-            pending.fence.join(&mut fences);
+        let (mut fences, state) = (Vec::new(), std::mem::take(self.state.get_mut()));
+        for (_, fence) in state.maps().flat_map(RangeMap::iter) {
+            if !fence.is_known_complete() {
+                fence.join(&mut fences);
+            }
         }
         fences
     }
@@ -84,32 +110,105 @@ impl<'a> Region<'a> {
 impl Use<'_> {
     /// Adds the fences that this use must come after.
     pub(super) fn dependencies(&self, fences: &mut Vec<Fence>) {
-        let range = self.region.range();
-        for pending in &self.region.tracker.state.lock().pending {
-            let overlaps = pending.range.start.max(range.start) < pending.range.end.min(range.end);
-            let conflicts = pending.access == Access::Write || self.access == Access::Write;
-            if overlaps && conflicts && !pending.fence.is_known_complete() {
-                pending.fence.join(fences);
+        let (range, state) = (self.region.range(), self.region.tracker.state.lock());
+        let conflicting = match self.access {
+            _ if range.is_empty() => 0,
+            Access::Read => 1,
+            Access::Write => usize::MAX,
+        };
+        for (_, fence) in state.maps().take(conflicting).flat_map(|map| map.overlapping(&range)) {
+            if !fence.is_known_complete() {
+                fence.join(fences);
             }
         }
     }
 
     /// Notes that this use, queued after its dependencies, ends with `fence`.
     pub(super) fn record(&self, fence: &Fence) {
-        let range = self.region.range();
-        let mut state = self.region.tracker.state.lock();
-        state.pending.retain(|old| {
-            let covered = range.start <= old.range.start && old.range.end <= range.end;
-            let implied = self.access == Access::Write
-                || (old.access == Access::Read && fence.follows(&old.fence));
-            !(old.fence.is_known_complete() || (covered && implied))
-        });
-        if state.pending.len() >= state.survey_at.max(FIRST_SURVEY) {
-            state.pending.retain(|old| !old.fence.has_ended());
-            state.survey_at = 2 * state.pending.len();
+        let (range, state) = (self.region.range(), &mut *self.region.tracker.state.lock());
+        if range.is_empty() {
+            return;
         }
-        if !range.is_empty() {
-            state.pending.push(Pending { range, access: self.access, fence: fence.clone() });
+        if state.until_survey == 0 {
+            state.forget_ended();
+        }
+        state.until_survey -= 1;
+        if self.access == Access::Write {
+            state.reads.retain(|_, reads| {
+                reads.remove(range.clone());
+                !reads.is_empty()
+            });
+            return state.writes.insert(range, fence.clone());
+        }
+        state.join_writes(&range);
+        let reads = state.reads.entry(fence.position().0).or_default();
+        // Another thread may have noted a later read on this stream first.
+        let later = reads.overlapping(&range).filter(|(_, other)| !fence.follows(other));
+        let later: Vec<_> = later.map(|(part, other)| (part.clone(), other.clone())).collect();
+        reads.insert(range, fence.clone());
+        reads.extend(later);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::backend::cpu;
+    use crate::order::Queue;
+
+    /// Its callback holds up a stream, so that none of its fences ends, until the sender is dropped.
+    fn stalled(backend: &SharedBackend) -> (std::sync::mpsc::Sender<()>, Queue) {
+        let (queue, (gate, opened)) =
+            (Queue::internal(backend, "").unwrap(), std::sync::mpsc::channel());
+        backend.add_callback(queue.handle(), Box::new(move || _ = opened.recv())).unwrap();
+        (gate, queue)
+    }
+
+    #[test]
+    fn many_pending_parts_are_joined_once_they_are_read_together() {
+        let backend = cpu::open(Default::default());
+        let ((_gate, queue), tracker) = (stalled(&backend), Tracker::new(backend));
+        let whole = Region { tracker: &tracker, address: 0, bytes: 1000 };
+        let write = |byte| queue.track(&[whole.part(byte, 1).used(Access::Write)]).unwrap();
+        let last = (0..1000).map(write).max_by_key(Fence::position).unwrap();
+        queue.track(&[whole.used(Access::Read)]).unwrap();
+        assert_eq!(tracker.state.lock().writes.len(), 1);
+        let mut fences = Vec::new();
+        whole.part(5, 1).used(Access::Read).dependencies(&mut fences);
+        assert!(fences == [last]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn a_use_follows_all_that_it_conflicts_with_and_nothing_else(
+            uses in prop::collection::vec((0..3usize, 0..40usize, 0..9usize, any::<bool>()), 0..99)
+        ) {
+            let backend = cpu::open(Default::default());
+            let (streams, tracker) = ([(); 3].map(|()| stalled(&backend)), Tracker::new(backend));
+            // Each with the earlier ones that it is ordered after, a bit for each.
+            let mut earlier: Vec<(Range<usize>, bool, Fence, u128)> = Vec::new();
+            for (stream, address, bytes, writes) in uses {
+                let access = if writes { Access::Write } else { Access::Read };
+                let (used, mut fences) = (Region { tracker: &tracker, address, bytes }.used(access), Vec::new());
+                used.dependencies(&mut fences);
+                let fence = streams[stream].1.track(&[used]).unwrap();
+                let (mut ordered, mut conflicts) = (0, 0);
+                for (index, (range, wrote, other, before)) in earlier.iter().enumerate() {
+                    let overlaps = range.start.max(address) < range.end.min(address + bytes);
+                    let is_conflict = overlaps && (writes || *wrote);
+                    conflicts |= u128::from(is_conflict) << index;
+                    prop_assert!(is_conflict || !fences.contains(other));
+                    if fences.iter().chain([&fence]).any(|each| each.follows(other)) {
+                        ordered |= before | 1 << index;
+                    }
+                }
+                prop_assert_eq!(conflicts & !ordered, 0);
+                earlier.push((address..address + bytes, writes, fence, ordered));
+            }
         }
     }
 }

@@ -6,6 +6,7 @@ use std::cell::Cell;
 use std::fmt;
 
 use bytemuck::Pod;
+use tinyvec::TinyVec;
 
 use super::chunk_layout::ChunkLayout;
 use super::operand::{Operand, Role};
@@ -30,6 +31,8 @@ pub struct Chunk<'a> {
     layout: &'a ChunkLayout,
     /// Which operands have been handed out as exclusive views.
     taken: Vec<Cell<bool>>,
+    /// Among the operands, those of each role.
+    positions: [TinyVec<[usize; 4]>; 3],
 }
 
 impl<'a> Chunk<'a> {
@@ -39,7 +42,12 @@ impl<'a> Chunk<'a> {
         slot: Region<'a>,
         layout: &'a ChunkLayout,
     ) -> Self {
-        Self { index, stream, slot, layout, taken: vec![Cell::new(false); layout.parts.len()] }
+        let mut positions: [TinyVec<[usize; 4]>; 3] = Default::default();
+        for (position, part) in layout.parts.iter().enumerate() {
+            positions[part.role() as usize].push(position);
+        }
+        let taken = vec![Cell::new(false); layout.parts.len()];
+        Self { index, stream, slot, layout, taken, positions }
     }
 
     /// This chunk's number, from 0.
@@ -108,15 +116,14 @@ impl<'a> Chunk<'a> {
     }
 
     fn position(&self, role: Role, index: usize) -> Result<usize> {
-        let parts = &self.layout.parts;
-        let positions = (0..parts.len()).filter(|&position| parts[position].role() == role);
-        positions.clone().nth(index).ok_or_else(|| {
+        let positions = &self.positions[role as usize];
+        positions.get(index).copied().ok_or_else(|| {
             Error::invalid(
                 "chunk",
                 format!(
                     "there is no {} {index}, as the pipeline has {}; each kind of operand counts from 0",
                     role.name(),
-                    positions.count()
+                    positions.len()
                 ),
             )
         })

@@ -27,6 +27,7 @@ pub use self::summary::PipelineSummary;
 use crate::backend::origin::Origin;
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::layout::{Layout, RawArray};
 use crate::memory::DeviceBuffer;
 use crate::order::Region;
 use crate::route::RouteChoice;
@@ -88,6 +89,25 @@ impl<'a> Pipeline<'a> {
     /// Adds an array that is uploaded, changed on the device, and downloaded to where it was.
     pub fn in_place<T: Pod>(self, mut values: impl Destination<'a, T>) -> Self {
         self.with::<T>(Role::InPlace, values.endpoint())
+    }
+
+    /// Adds another library's host array as an input of `u8`: the bytes of its elements, in row-major
+    /// order and native byte order. Set [`rows`](Self::rows) too.
+    ///
+    /// # Safety
+    /// Its elements stay valid until the run has ended. Nothing writes them meanwhile, except a raw
+    /// output that has each in the same row, if there is no halo. The gaps between them are never touched.
+    pub unsafe fn raw_input(self, array: &RawArray) -> Self {
+        self.with::<u8>(Role::Input, raw_endpoint(array, Role::Input))
+    }
+
+    /// Like [`raw_input`](Self::raw_input), for an output.
+    ///
+    /// # Safety
+    /// Its elements stay valid and writable until the run has ended, and nothing but such an input uses
+    /// them meanwhile.
+    pub unsafe fn raw_output(self, array: &RawArray) -> Self {
+        self.with::<u8>(Role::Output, raw_endpoint(array, Role::Output))
     }
 
     fn with<T: Pod>(mut self, role: Role, memory: Result<Endpoint<'_>>) -> Self {
@@ -159,8 +179,8 @@ impl<'a> Pipeline<'a> {
         let operands = self.operands.into_iter().map(routed).collect::<Result<_>>()?;
         let mut arrays = Arrays::new(self.device, operands, &self.settings)?;
         let depth = arrays.plan.depth.max(1);
-        // SAFETY: the operands are borrowed for `'a`, exclusively where they are written, chunks
-        // overlap only where they are read, and the run is dropped by the end of this statement.
+        // SAFETY: the operands are borrowed for `'a`, exclusively where they are written, or their adder
+        // has vouched for them. Chunks overlap only where they are read, and the run ends with this statement.
         let summary =
             unsafe { Run::new(self.device, &mut arrays, depth, self.priority) }?.run(compute)?;
         Ok(PipelineSummary {
@@ -171,6 +191,18 @@ impl<'a> Pipeline<'a> {
             ..summary
         })
     }
+}
+
+fn raw_endpoint(array: &RawArray, role: Role) -> Result<Endpoint<'static>> {
+    if array.is_on_device() {
+        let problem = format!("a raw {} is device memory; pass host memory", role.name());
+        return Err(Error::invalid("pipeline", problem));
+    }
+    let (Layout { bytes, .. }, start) = Layout::of_raw(array)?;
+    if role.is_downloaded() {
+        bytes.check_disjoint()?;
+    }
+    Ok(Endpoint::array(start.wrapping_add(bytes.offset), bytes))
 }
 
 /// The operands, cut to a plan.

@@ -47,7 +47,8 @@ impl Device {
     }
 
     /// Borrows another library's `CUstream` or `cudaStream_t`, with its kind and its priority.
-    /// Null and 1 are the legacy default stream, and 2 is this thread's.
+    /// Null and 1 are the legacy default stream, and 2 is this thread's. A stream of a green context on
+    /// this GPU serves too, and while such a context is current, null and 1 are its default stream.
     ///
     /// On the CPU device, the handle comes from [`Stream::as_raw`].
     ///
@@ -58,7 +59,11 @@ impl Device {
         callback::forbid()?;
         let handle = StreamHandle(raw.expose_provenance().max(StreamHandle::LEGACY.0));
         let traits = match handle {
-            StreamHandle::LEGACY | StreamHandle::PER_THREAD => DEFAULT_STREAM_TRAITS,
+            StreamHandle::LEGACY => {
+                let current = self.shared.backend.current_legacy_stream();
+                return Ok(self.borrow(current, DEFAULT_STREAM_TRAITS));
+            }
+            StreamHandle::PER_THREAD => DEFAULT_STREAM_TRAITS,
             // Even asking for its flags would spoil the capture.
             _ if self.shared.backend.is_captured(handle) => return Err(Error::StreamCaptured {}),
             // SAFETY: the caller's promise.
@@ -67,8 +72,14 @@ impl Device {
         Ok(self.borrow(handle, traits))
     }
 
+    /// Whether this thread's current context is a green context on this GPU. Other libraries' default
+    /// stream is then not [`legacy_stream`](Self::legacy_stream), but `foreign_stream` of null.
+    pub fn is_in_green_context(&self) -> bool {
+        self.shared.backend.current_legacy_stream() != StreamHandle::LEGACY
+    }
+
     fn borrow(&self, handle: StreamHandle, traits: StreamTraits) -> Stream {
-        let name: String = match handle {
+        let name: String = match StreamHandle(handle.raw()) {
             StreamHandle::LEGACY => LEGACY_NAME.into(),
             StreamHandle::PER_THREAD => PER_THREAD_NAME.into(),
             StreamHandle(other) => format!("foreign stream {other:#x}"),

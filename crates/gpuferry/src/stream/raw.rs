@@ -31,7 +31,7 @@ impl Stream {
     /// Work that is queued on it comes after what gpuferry has queued here, and before what it
     /// queues later.
     pub fn as_raw(&self) -> *mut c_void {
-        std::ptr::with_exposed_provenance_mut(self.queue.handle().0)
+        std::ptr::with_exposed_provenance_mut(self.queue.handle().raw())
     }
 
     /// Lets another library work on gpuferry's buffers, ordered as gpuferry's own work is.
@@ -108,7 +108,8 @@ impl Device {
         owner: O,
     ) -> Result<DeviceBuffer<T>, HandoverError<O>> {
         match self.check_pointer::<T>(device_ptr, len) {
-            Ok(address) => Ok(DeviceBuffer::adopted(&self.shared.memory, address, len, owner)),
+            // SAFETY: the caller's promise, and the address is aligned for `T`.
+            Ok(at) => Ok(unsafe { DeviceBuffer::adopted(&self.shared.memory, at, len, owner) }),
             Err(error) => Err(HandoverError { error, buffer: Some(owner) }),
         }
     }

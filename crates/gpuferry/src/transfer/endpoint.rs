@@ -29,7 +29,6 @@ pub struct Endpoint<'a> {
 enum Form<'a> {
     Flat,
     Strided(&'a ByteLayout),
-    #[cfg(feature = "ndarray")]
     Array(Box<ByteLayout>),
     Pieces(Arc<Pieces>),
 }
@@ -62,8 +61,7 @@ impl<'a> Endpoint<'a> {
     }
 
     /// Host memory with its first element at `address`. The layout starts at its lowest byte.
-    #[cfg(feature = "ndarray")]
-    pub(super) fn array(address: usize, layout: ByteLayout) -> Self {
+    pub(crate) fn array(address: usize, layout: ByteLayout) -> Self {
         let (len, start) = (layout.len(), address.wrapping_sub(layout.offset));
         let (span, form) = (start..start + layout.span().end, Form::Array(Box::new(layout)));
         Self { address, len, span, form, on_device: false, tracker: None }
@@ -96,7 +94,6 @@ impl<'a> Endpoint<'a> {
     pub(super) fn layout(&self) -> Option<&ByteLayout> {
         match &self.form {
             Form::Strided(layout) => Some(layout),
-            #[cfg(feature = "ndarray")]
             Form::Array(layout) => Some(layout),
             Form::Flat | Form::Pieces(_) => None,
         }

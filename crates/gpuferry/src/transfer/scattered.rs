@@ -11,6 +11,9 @@ use super::endpoint::{Destination, Endpoint, Source};
 use crate::error::Result;
 use crate::layout::Pieces;
 
+/// An iterator may promise any number of slices, and they may all be empty.
+const MOST_RESERVED: usize = 1 << 20;
+
 /// Host slices that a copy reads one after another, as if they were one array.
 ///
 /// ```
@@ -43,7 +46,8 @@ pub(super) struct Slices {
 
 impl Slices {
     pub(super) fn new<T>(slices: impl Iterator<Item = *const [T]>) -> Self {
-        let (mut pieces, mut len) = (Pieces::default(), 0usize);
+        let (mut pieces, mut len) =
+            (Pieces::with_capacity(slices.size_hint().0.min(MOST_RESERVED)), 0usize);
         for slice in slices {
             pieces.push(slice.expose_provenance(), slice.len() * size_of::<T>());
             len = len.saturating_add(slice.len());

@@ -9,6 +9,7 @@ use crate::rig::{MIB, Rig, assert_error, assert_same, block_on, is_alone, random
 crate::cases![
     a_fork_never_catches_the_progress_thread_with_a_lock,
     a_forked_child_gets_errors_and_may_drop_anything,
+    a_child_keeps_pinned_values_as_of_the_fork_unless_they_are_skipped,
     an_exit_with_pending_work_is_quiet
 ];
 
@@ -86,6 +87,34 @@ fn a_fork_never_catches_the_progress_thread_with_a_lock(rig: &Rig) -> Result<()>
         }
     }
     drop(gate);
+    Ok(())
+}
+
+fn a_child_keeps_pinned_values_as_of_the_fork_unless_they_are_skipped(rig: &Rig) -> Result<()> {
+    if !is_alone() {
+        return rig.passes_alone(&[]);
+    }
+    let (values, later) = (random::<u8>(3 * MIB + 1, 1), random::<u8>(3 * MIB + 1, 2));
+    let (mut kept, mut skipped) =
+        (rig.device.pinned_from(&values)?, rig.device.pinned_from(&values)?);
+    let mut registered = rig.device.register(values.clone())?;
+    skipped.skip_at_fork();
+    // SAFETY: no other thread of the test's is in a call, and the child ends in `_exit`.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        exit_child(|| {
+            std::thread::sleep(Duration::from_millis(50));
+            assert!(kept[..] == values && registered[..] == values);
+            assert!(skipped.iter().all(|&byte| byte == 0));
+        });
+    }
+    assert_same(&skipped, &values);
+    // A kernel that shares the pages with the child would move the parent off them here.
+    for memory in [&mut kept[..], &mut skipped[..], &mut registered[..]] {
+        memory.copy_from_slice(&later);
+        assert_same(&rig.stream.download(&rig.stream.upload(&*memory)?)?, &later);
+    }
+    assert_eq!(wait_for(child), 0);
     Ok(())
 }
 

@@ -3,6 +3,7 @@
 mod drops;
 mod futures;
 mod kernels;
+mod pending;
 mod spin;
 mod tracking;
 mod urgent;
@@ -17,10 +18,11 @@ use crate::report::Report;
 type Part = fn(&mut Sheet<'_>) -> Result<()>;
 
 pub fn run(report: &mut Report, device: &Device, quick: bool) -> Result<()> {
-    let parts: [(&str, Part); 5] = [
+    let parts: [(&str, Part); 6] = [
         ("kernels", kernels::run),
         ("urgent copies", urgent::run),
         ("ordering", tracking::run),
+        ("pending copies", pending::run),
         ("drops", drops::run),
         ("futures", futures::run),
     ];

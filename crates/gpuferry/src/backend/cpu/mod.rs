@@ -314,7 +314,7 @@ impl Backend for Cpu {
     }
 
     unsafe fn register(&self, address: usize, bytes: usize, _access: Access) -> Result<()> {
-        if self.pinned.kind(address, bytes) != HostKind::Pageable {
+        if self.pinned.kind(address, bytes, 0) != HostKind::Pageable {
             return Err(Error::PinnedOverlap { address, bytes });
         }
         if self.pinned.total_bytes() + bytes > self.pin_limit {
@@ -323,7 +323,7 @@ impl Backend for Cpu {
                 reason: format!("the limit is {} bytes", self.pin_limit),
             });
         }
-        self.pinned.insert(address, bytes);
+        self.pinned.insert(address, bytes, None);
         Ok(())
     }
 
@@ -332,7 +332,7 @@ impl Backend for Cpu {
     }
 
     fn own_host_kind(&self, address: usize, bytes: usize) -> HostKind {
-        self.pinned.kind(address, bytes)
+        self.pinned.kind(address, bytes, 0)
     }
 
     unsafe fn copy(&self, direction: Direction, block: &Block, stream: StreamHandle) -> Result<()> {
@@ -352,7 +352,8 @@ impl Backend for Cpu {
         stream: StreamHandle,
     ) -> Result<bool> {
         let host = direction.host_side().map(|side| block.span(side));
-        if host.is_some_and(|span| self.pinned.kind(span.start, span.len()) != HostKind::Pinned) {
+        if host.is_some_and(|span| self.pinned.kind(span.start, span.len(), 0) != HostKind::Pinned)
+        {
             return Ok(false);
         }
         // SAFETY: the caller's promise.

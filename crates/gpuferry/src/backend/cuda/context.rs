@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use super::driver::call;
 use super::table::{self, Driver, Handle};
-use crate::backend::callback;
+use crate::backend::{StreamHandle, callback};
 use crate::error::{Error, Result};
 use crate::host::process::ProcessId;
 
@@ -52,7 +52,12 @@ impl Context {
     /// It also exempts the thread from graph captures. By default, one library's capture makes every
     /// thread's waits fail, and they spoil the capture, even on streams that have no part in it.
     pub(super) fn enter(&self) -> Result<Current> {
-        let mut current = self.enter_to_queue()?;
+        self.enter_for(StreamHandle::LEGACY)
+    }
+
+    /// The same for the context in which the stream's raw handle means that stream.
+    pub(super) fn enter_for(&self, stream: StreamHandle) -> Result<Current> {
+        let mut current = self.enter_to_queue(stream)?;
         let mode = current.capture_mode.insert(table::CAPTURE_MODE_RELAXED);
         // SAFETY: reads and writes one integer.
         unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(mode) };
@@ -60,19 +65,35 @@ impl Context {
     }
 
     /// For a call that no capture elsewhere forbids. It starts half a microsecond sooner.
-    pub(super) fn enter_to_queue(&self) -> Result<Current> {
+    pub(super) fn enter_to_queue(&self, stream: StreamHandle) -> Result<Current> {
+        let wanted = stream.green_context().unwrap_or(self.handle);
+        let pushed = self.current()? != wanted;
+        if pushed {
+            // SAFETY: our context is retained, and a green one lives as long as its stream.
+            unsafe { call!(self.driver, cuCtxPushCurrent_v2(wanted)) }?;
+        }
+        Ok(Current { driver: self.driver, pushed, capture_mode: None, _this_thread: PhantomData })
+    }
+
+    fn current(&self) -> Result<Handle> {
         callback::forbid()?;
         self.process.check()?;
         let mut current = 0;
-        // SAFETY: writes one handle, and our context is retained.
+        // SAFETY: writes one handle.
+        unsafe { call!(self.driver, cuCtxGetCurrent(&mut current)) }.map(|()| current)
+    }
+
+    /// This thread's context, if that is a green one on our GPU. Such a one shares our memory, events
+    /// and modules, but has streams of its own.
+    pub(super) fn current_green(&self) -> Option<Handle> {
+        let current = self.current().ok().filter(|current| ![0, self.handle].contains(current))?;
+        let (green_context_of, mut green, mut device) = (self.driver.cuStreamGetGreenCtx?, 0, 0);
+        // SAFETY: each call writes one value, and every context has a legacy stream.
         unsafe {
-            call!(self.driver, cuCtxGetCurrent(&mut current))?;
-            if current != self.handle {
-                call!(self.driver, cuCtxPushCurrent_v2(self.handle))?;
-            }
+            call!(self.driver, cuCtxGetDevice(&mut device)).ok()?;
+            (device == self.device).then(|| green_context_of(StreamHandle::LEGACY.0, &mut green));
         }
-        let pushed = current != self.handle;
-        Ok(Current { driver: self.driver, pushed, capture_mode: None, _this_thread: PhantomData })
+        (green != 0).then_some(current)
     }
 
     pub(super) fn attribute(&self, attribute: c_int) -> Result<u32> {

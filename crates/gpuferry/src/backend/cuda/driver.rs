@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_int};
 use std::sync::OnceLock;
 
 use libloading::Library;
+use libloading::os::unix;
 
 use super::table::{self, Driver, Status};
 use crate::error::{Error, Result};
@@ -25,50 +26,51 @@ pub(super) use call;
 impl Driver {
     /// The initialised driver. It is never unloaded.
     pub(super) fn get() -> Result<&'static Self> {
-        static DRIVER: OnceLock<(Result<Driver, String>, ProcessId)> = OnceLock::new();
+        static DRIVER: OnceLock<(Result<Driver>, ProcessId)> = OnceLock::new();
         match DRIVER.get_or_init(|| (Self::start(), ProcessId::default())) {
             (Ok(driver), process) => process.check().map(|()| driver),
-            (Err(reason), _) => Err(Error::NoGpu { reason: reason.clone() }),
+            (Err(error), _) => Err(error.clone()),
         }
     }
 
-    fn start() -> Result<Self, String> {
+    fn start() -> Result<Self> {
+        let no_gpu = |reason| Error::NoGpu { reason };
+        // SAFETY: this loads nothing, so no initialiser runs.
+        let was_loaded =
+            unsafe { unix::Library::open(Some(LIBRARY), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }
+                .is_ok();
         // SAFETY: this is NVIDIA's driver, whose initialisers are fit to run in any process.
         let library = unsafe { Library::new(LIBRARY) }.map_err(|error| {
-            format!("the NVIDIA driver did not load ({}); {UPDATE}, or give the container access to the GPU", load_failure(&error))
+            no_gpu(format!("the NVIDIA driver did not load ({}); {UPDATE}, or give the container access to the GPU", load_failure(&error)))
         })?;
         // SAFETY: the table follows `cuda.h`.
-        let driver = unsafe { Self::load(library) }
-            .map_err(|symbol| format!("the driver is too old, as it lacks {symbol}; {UPDATE}"))?;
+        let driver = unsafe { Self::load(library) }.map_err(|symbol| {
+            no_gpu(format!("the driver is too old, as it lacks {symbol}; {UPDATE}"))
+        })?;
         // Unloading a driver that has started its threads would crash them.
         let driver = std::mem::ManuallyDrop::new(driver);
 
         // SAFETY: takes flags only.
-        match unsafe { (driver.cuInit)(0) } {
-            table::SUCCESS => {}
+        Err(no_gpu(match unsafe { (driver.cuInit)(0) } {
+            table::SUCCESS if driver.version() >= OLDEST => {
+                return Ok(std::mem::ManuallyDrop::into_inner(driver));
+            }
+            table::SUCCESS => {
+                format!("the driver supports CUDA {} only; {UPDATE}", driver.version())
+            }
+            // That is its answer once another library has started it in a parent process.
+            table::NOT_INITIALIZED if was_loaded => return Err(Error::Forked {}),
             table::NO_DEVICE => {
-                return Err(
-                    "the driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES".into()
-                );
+                "the driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES".into()
             }
-            table::STUB_LIBRARY => {
-                return Err(format!(
-                    "{LIBRARY} is the toolkit's stub; take its stubs folder out of LD_LIBRARY_PATH"
-                ));
-            }
-            status => {
-                return Err(format!(
-                    "the driver did not start ({}, code {status}); check nvidia-smi",
-                    driver.describe(status)
-                ));
-            }
-        }
-        match driver.version() {
-            version if version < OLDEST => {
-                Err(format!("the driver supports CUDA {version} only; {UPDATE}"))
-            }
-            _ => Ok(std::mem::ManuallyDrop::into_inner(driver)),
-        }
+            table::STUB_LIBRARY => format!(
+                "{LIBRARY} is the toolkit's stub; take its stubs folder out of LD_LIBRARY_PATH"
+            ),
+            status => format!(
+                "the driver did not start ({}, code {status}); check nvidia-smi",
+                driver.describe(status)
+            ),
+        }))
     }
 
     pub(super) fn version(&self) -> Version {

@@ -32,6 +32,7 @@ use super::{
     ModuleHandle, Pattern, Run, SharedBackend, StreamHandle, StreamTraits,
 };
 use crate::error::{Error, Result};
+use crate::host::{dma_pages, process};
 use crate::info::DeviceInfo;
 use crate::layout::Block;
 
@@ -75,8 +76,11 @@ struct Cuda {
     urgent_streams: AtomicUsize,
 }
 
-/// [`call!`], with the backend's context current.
+/// [`call!`], with the backend's context current, or that of a stream.
 macro_rules! in_context {
+    ($cuda:expr, on $stream:expr, $name:ident($($argument:expr),* $(,)?)) => {
+        $cuda.context.enter_for($stream).and_then(|_current| call!($cuda.context.driver, $name($($argument),*)))
+    };
     ($cuda:expr, $name:ident($($argument:expr),* $(,)?)) => {
         $cuda.context.enter().and_then(|_current| call!($cuda.context.driver, $name($($argument),*)))
     };
@@ -121,6 +125,10 @@ impl Backend for Cuda {
         Ok(StreamHandle(stream))
     }
 
+    fn current_legacy_stream(&self) -> StreamHandle {
+        self.context.current_green().map_or(StreamHandle::LEGACY, StreamHandle::legacy_of)
+    }
+
     unsafe fn inspect_stream(&self, stream: StreamHandle) -> Result<StreamTraits> {
         let _current = self.context.enter()?;
         // SAFETY: the caller's promise.
@@ -134,30 +142,32 @@ impl Backend for Cuda {
 
     fn synchronize_stream(&self, stream: StreamHandle) -> Result<()> {
         // SAFETY: the handle is live.
-        unsafe { in_context!(self, cuStreamSynchronize(stream.0)) }
+        unsafe { in_context!(self, on stream, cuStreamSynchronize(stream.raw())) }
     }
 
     fn query_stream(&self, stream: StreamHandle) -> Result<bool> {
-        let (driver, _current) = (self.context.driver, self.context.enter()?);
+        let (driver, _current) = (self.context.driver, self.context.enter_for(stream)?);
         // SAFETY: the handle is live.
-        driver.is_ready("cuStreamQuery", unsafe { (driver.cuStreamQuery)(stream.0) })
+        driver.is_ready("cuStreamQuery", unsafe { (driver.cuStreamQuery)(stream.raw()) })
     }
 
     fn is_captured(&self, stream: StreamHandle) -> bool {
         let mut capturing = 0;
         // SAFETY: the handle is live, and the call writes one integer.
-        let asked = unsafe { in_context!(self, cuStreamIsCapturing(stream.0, &mut capturing)) };
+        let asked = unsafe {
+            in_context!(self, on stream, cuStreamIsCapturing(stream.raw(), &mut capturing))
+        };
         capturing != 0 || matches!(asked, Err(Error::Driver { code: table::CAPTURE_IMPLICIT, .. }))
     }
 
     fn add_callback(&self, stream: StreamHandle, callback: Callback) -> Result<()> {
-        let _current = self.context.enter()?;
-        streams::add_callback(self.context.driver, stream.0, callback)
+        let _current = self.context.enter_for(stream)?;
+        streams::add_callback(self.context.driver, stream.raw(), callback)
     }
 
     fn wait_event(&self, stream: StreamHandle, event: EventHandle) -> Result<()> {
         // SAFETY: both handles are live.
-        unsafe { in_context!(self, cuStreamWaitEvent(stream.0, event.0, 0)) }
+        unsafe { in_context!(self, on stream, cuStreamWaitEvent(stream.raw(), event.0, 0)) }
     }
 
     fn create_event(&self, timed: bool) -> Result<EventHandle> {
@@ -175,7 +185,7 @@ impl Backend for Cuda {
 
     fn record_event(&self, event: EventHandle, stream: StreamHandle) -> Result<()> {
         // SAFETY: both handles are live.
-        unsafe { in_context!(self, cuEventRecord(event.0, stream.0)) }
+        unsafe { in_context!(self, on stream, cuEventRecord(event.0, stream.raw())) }
     }
 
     fn record_after_all(&self, event: EventHandle) -> Result<bool> {
@@ -260,7 +270,11 @@ impl Backend for Cuda {
             Err(Error::Driver { description, .. }) => {
                 Err(Error::PinningRefused { requested: bytes, reason: description })
             }
-            other => other.map(|()| PINNED.insert(address, bytes)),
+            other => other.map(|()| {
+                // A user's pages can't be kept out of a fork, so after one they may have to be staged.
+                let stays = dma_pages::contains(address) || process::fork_keeps_pinned_pages();
+                PINNED.insert(address, bytes, (!stays).then(dma_pages::children));
+            }),
         }
     }
 
@@ -272,7 +286,7 @@ impl Backend for Cuda {
     }
 
     fn own_host_kind(&self, address: usize, bytes: usize) -> HostKind {
-        PINNED.kind(address, bytes)
+        PINNED.kind(address, bytes, dma_pages::children())
     }
 
     fn host_kind(&self, address: usize, bytes: usize) -> HostKind {
@@ -284,9 +298,9 @@ impl Backend for Cuda {
     }
 
     unsafe fn copy(&self, direction: Direction, block: &Block, stream: StreamHandle) -> Result<()> {
-        let _current = self.context.enter_to_queue()?;
+        let _current = self.context.enter_to_queue(stream)?;
         // SAFETY: the caller's promise.
-        unsafe { copies::queue(self.context.driver, direction, block, stream.0) }
+        unsafe { copies::queue(self.context.driver, direction, block, stream.raw()) }
     }
 
     fn can_repack(&self) -> bool {
@@ -299,7 +313,7 @@ impl Backend for Cuda {
         block: &Block,
         stream: StreamHandle,
     ) -> Result<bool> {
-        let (driver, _current) = (self.context.driver, self.context.enter()?);
+        let (driver, _current) = (self.context.driver, self.context.enter_for(stream)?);
         let (kernel, mut mapped) = (self.repack_kernels.clone()?.repack, *block);
         let _stays_mapped = direction.host_side().map(|_| UNPINNING.read());
         if let Some(host) = direction.host_side() {
@@ -308,13 +322,14 @@ impl Backend for Cuda {
             mapped.addresses[host as usize] = start + (block.address(host) - span.start);
         }
         // SAFETY: the caller's promise, and host memory is mapped.
-        unsafe { repack::launch(driver, kernel, direction, &mapped, stream.0) }.map(|()| true)
+        unsafe { repack::launch(driver, kernel, direction, &mapped, stream.raw()) }.map(|()| true)
     }
 
     unsafe fn copy_runs(&self, runs: &[Run], stream: StreamHandle) -> Result<()> {
-        let (kernel, _current) = (self.repack_kernels.clone()?.copy_runs, self.context.enter()?);
+        let (kernel, _current) =
+            (self.repack_kernels.clone()?.copy_runs, self.context.enter_for(stream)?);
         // SAFETY: the caller's promise.
-        unsafe { repack::launch_runs(self.context.driver, kernel, runs, stream.0) }
+        unsafe { repack::launch_runs(self.context.driver, kernel, runs, stream.raw()) }
     }
 
     unsafe fn fill(
@@ -328,10 +343,10 @@ impl Backend for Cuda {
         unsafe {
             match pattern {
                 Pattern::Byte(byte) => {
-                    in_context!(self, cuMemsetD8Async(address, byte, bytes, stream.0))
+                    in_context!(self, on stream, cuMemsetD8Async(address, byte, bytes, stream.raw()))
                 }
                 Pattern::Word(word) => {
-                    in_context!(self, cuMemsetD32Async(address, word, bytes / 4, stream.0))
+                    in_context!(self, on stream, cuMemsetD32Async(address, word, bytes / 4, stream.raw()))
                 }
             }
         }
@@ -365,8 +380,8 @@ impl Backend for Cuda {
                 remedy: "a GPU runs PTX, cubins and CUDA source; closures run on the CPU device",
             });
         };
-        let _current = self.context.enter()?;
+        let _current = self.context.enter_for(stream)?;
         // SAFETY: the caller's promise.
-        unsafe { code::launch(self.context.driver, *function, &invocation, stream.0) }
+        unsafe { code::launch(self.context.driver, *function, &invocation, stream.raw()) }
     }
 }

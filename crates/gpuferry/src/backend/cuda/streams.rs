@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use super::context::Context;
 use super::driver::call;
 use super::table::{self, Driver, Handle, Status};
-use crate::backend::{Callback, StreamTraits, callback};
+use crate::backend::{Callback, StreamHandle, StreamTraits, callback};
 use crate::error::{Error, Result};
 
 /// # Safety
@@ -15,13 +15,18 @@ pub(super) unsafe fn inspect(context: &Context, stream: Handle) -> Result<Stream
     // SAFETY: the caller's promise, and each call writes one value.
     unsafe {
         call!(context.driver, cuStreamGetCtx(stream, &mut owner))?;
-        if owner != context.handle {
+        if owner != context.handle && !is_green(context, owner) {
             return Err(Error::WrongDevice { what: "stream" });
         }
         call!(context.driver, cuStreamGetFlags(stream, &mut flags))?;
         call!(context.driver, cuStreamGetPriority(stream, &mut priority))?;
     }
     Ok(StreamTraits { blocking: flags & table::STREAM_NON_BLOCKING == 0, priority })
+}
+
+fn is_green(context: &Context, owner: Handle) -> bool {
+    let current = context.enter_to_queue(StreamHandle::legacy_of(owner));
+    current.is_ok_and(|_current| context.current_green().is_some())
 }
 
 /// Unlike `cuLaunchHostFunc`, this call comes back after a fault too, so the callback is always

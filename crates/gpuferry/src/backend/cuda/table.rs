@@ -15,6 +15,7 @@ const _: () = assert!(size_of::<Handle>() == 8, "CUDA needs a 64-bit target");
 pub(super) const SUCCESS: Status = 0;
 pub(super) const INVALID_VALUE: Status = 1;
 pub(super) const OUT_OF_MEMORY: Status = 2;
+pub(super) const NOT_INITIALIZED: Status = 3;
 pub(super) const STUB_LIBRARY: Status = 34;
 pub(super) const NO_DEVICE: Status = 100;
 pub(super) const UNSUPPORTED_PTX_VERSION: Status = 222;
@@ -166,6 +167,7 @@ entry_points!(Driver {
     cuCtxGetCurrent(*mut Handle);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
+    cuCtxGetDevice(*mut c_int);
     cuCtxSynchronize();
     cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
@@ -212,6 +214,7 @@ entry_points!(Driver {
 } optional {
     // CUDA 12.4 and later.
     cuFuncGetParamInfo(Handle, usize, *mut usize, *mut usize);
+    cuStreamGetGreenCtx(Handle, *mut Handle);
     // CUDA 12.5 and later.
     cuCtxRecordEvent(Handle, Handle);
 });

@@ -99,6 +99,9 @@ impl RunningJob {
 impl Drop for RunningJob {
     fn drop(&mut self) {
         drop(self.operands.get_mut().take());
+        if self.status.is_stopped() {
+            self.fail(Error::invalid("copy", "it was cancelled before its end; start it again"));
+        }
         let Waiters { threads, waker } =
             self.status.completion.complete(self.outcome.get_mut().clone());
         threads.iter().for_each(Thread::unpark);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::job::{Client, RunningJob};
 use crate::backend::cpu;
 use crate::made_up::{MIB, device, random};
 use crate::memory::PinnedBudget;
@@ -77,4 +78,13 @@ fn each_device_on_a_budget_has_room_for_its_slots() {
 fn sharing(budget: &Arc<PinnedBudget>) -> Device {
     let backend = Arc::new(cpu::Cpu::new(cpu::describe(), usize::MAX, Default::default()));
     Device::builder().assemble_with_budget(backend, budget.clone()).unwrap()
+}
+
+#[test]
+fn a_cancelled_job_ends_with_an_error() {
+    let job = RunningJob::new(Client::Thread(std::thread::current().id()));
+    let status = job.status.clone();
+    status.stop();
+    drop(job);
+    assert!(status.completion.outcome().is_some_and(|outcome| outcome.is_err()));
 }

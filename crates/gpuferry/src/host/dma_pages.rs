@@ -1,0 +1,141 @@
+//! Pages that a device copies to and from, and what a fork does with them.
+//!
+//! Left to the kernel, a fork either copies all pinned pages, idle ones too, or shares them. In the
+//! second case the parent's next write moves it to new pages, while the device stays on the old ones.
+//! So the kernel is told to leave these pages out, and the child gets ordinary ones in their place: a
+//! copy of those that hold a user's values, and zeros for the rest.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::ops::Range;
+use std::ptr::with_exposed_provenance_mut as pointer;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use rangemap::{RangeMap, RangeSet};
+
+use super::pages::Pages;
+use super::process;
+use crate::error::Result;
+
+/// The addresses of all such pages, and whether a child needs their contents.
+type Inherited = RangeMap<usize, bool>;
+
+/// The standard library's lock, since a child can unlock that without touching any other.
+static INHERITED: LazyLock<Mutex<Inherited>> = LazyLock::new(|| {
+    process::around_fork([before_fork, in_parent, in_child]);
+    Mutex::default()
+});
+static CHILDREN: AtomicUsize = AtomicUsize::new(0);
+
+thread_local!(static FORK: Cell<Option<Fork>> = const { Cell::new(None) });
+
+/// Zeroed pages that stay where the device has them, whatever the process forks.
+pub(crate) struct DmaPages(Pages);
+
+impl DmaPages {
+    /// The driver would fault them in one at a time, so `threads` touch them first.
+    pub(crate) fn new(len: usize, threads: usize) -> Result<Self> {
+        let mut pages = Pages::new(len)?;
+        let range = whole_pages(pages.as_ptr().expose_provenance(), len);
+        {
+            let mut inherited = lock();
+            advise(&range, libc::MADV_DONTFORK);
+            inherited.insert(range, false);
+        }
+        pages.touch(threads);
+        Ok(Self(pages))
+    }
+
+    pub(crate) fn address(&self) -> usize {
+        self.0.as_ptr().expose_provenance()
+    }
+}
+
+impl Drop for DmaPages {
+    fn drop(&mut self) {
+        lock().remove(whole_pages(self.address(), self.0.len()));
+    }
+}
+
+/// Says whether a child gets the contents of the `DmaPages` with this address and length.
+pub(crate) fn set_inherited(address: usize, len: usize, is_inherited: bool) {
+    let mut inherited = lock();
+    // In a child, its parent's pages are ordinary ones.
+    if inherited.contains_key(&address) {
+        inherited.insert(whole_pages(address, len), is_inherited);
+    }
+}
+
+pub(crate) fn contains(address: usize) -> bool {
+    lock().contains_key(&address)
+}
+
+/// How often this process has forked since it began to watch.
+pub(crate) fn children() -> usize {
+    CHILDREN.load(Ordering::Relaxed)
+}
+
+/// Handlers that are added after this call run before ours, while other threads can still pin.
+pub(crate) fn watch_forks() {
+    LazyLock::force(&INHERITED);
+}
+
+fn lock() -> MutexGuard<'static, Inherited> {
+    INHERITED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn whole_pages(address: usize, len: usize) -> Range<usize> {
+    // SAFETY: it only returns a number.
+    address..address + len.next_multiple_of(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize)
+}
+
+fn advise(range: &Range<usize>, advice: c_int) {
+    // SAFETY: advice about forks changes neither contents nor permissions in this process.
+    unsafe { libc::madvise(pointer(range.start), range.len(), advice) };
+}
+
+struct Fork {
+    inherited: MutexGuard<'static, Inherited>,
+    /// The child's pages for each run of adjacent ones. With no room for those, the kernel has to do.
+    replacements: Vec<(Range<usize>, Option<Pages>)>,
+}
+
+extern "C" fn before_fork() {
+    CHILDREN.fetch_add(1, Ordering::Relaxed);
+    let inherited = lock();
+    let runs: RangeSet<usize> = inherited.iter().map(|(range, _)| range.clone()).collect();
+    let replace = |run: Range<usize>| {
+        let Ok(copy) = Pages::new(run.len()) else {
+            advise(&run, libc::MADV_DOFORK);
+            return (run, None);
+        };
+        for (part, _) in inherited.overlapping(&run).filter(|&(_, &is_inherited)| is_inherited) {
+            let place = copy.as_ptr().wrapping_add(part.start - run.start);
+            // SAFETY: the part lies within the run, and stays mapped while we hold the lock. What others
+            // write meanwhile may be missed, as in the kernel's own copy.
+            unsafe { libc::memcpy(place.cast(), pointer(part.start), part.len()) };
+        }
+        (run, Some(copy))
+    };
+    let replacements = runs.into_iter().map(replace).collect();
+    let _ = FORK.try_with(|fork| fork.set(Some(Fork { inherited, replacements })));
+}
+
+extern "C" fn in_parent() {
+    let Ok(Some(fork)) = FORK.try_with(Cell::take) else { return };
+    for (run, _) in fork.replacements.iter().filter(|(_, copy)| copy.is_none()) {
+        advise(run, libc::MADV_DONTFORK);
+    }
+}
+
+extern "C" fn in_child() {
+    let Ok(Some(Fork { mut inherited, replacements })) = FORK.try_with(Cell::take) else { return };
+    for (run, copy) in replacements {
+        let Some(copy) = copy else { continue };
+        let (len, flags) = (run.len(), libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
+        // SAFETY: the copy is ours alone, and fills the hole that the run has left in this process.
+        unsafe { libc::mremap(copy.as_ptr().cast(), len, len, flags, pointer::<u8>(run.start)) };
+    }
+    inherited.clear();
+}
