@@ -49,6 +49,7 @@ def start_behind_kernel(call: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def compare(name: str, source: Any, settings: dict[str, Any], **more: Any) -> None:
+    starts: Callable[..., Any]
     waits, starts = (
         (gpuferry.to_device, gpuferry.to_device_async)
         if source is data

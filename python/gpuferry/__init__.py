@@ -10,9 +10,9 @@ says where the time went. With no GPU, all of it runs on a CPU device.
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from gpuferry import _dtypes, _errors, _export, _native
-from gpuferry._async import to_device_async, to_host_async
 from gpuferry._chunks import map_chunks
 from gpuferry._device import Device, MemoryStats, get_device, set_device, trim
 from gpuferry._errors import (
@@ -27,6 +27,8 @@ from gpuferry._errors import (
     NoDeviceError,
     NoGpuWarning,
     OutOfMemoryError,
+    PytreeWarning,
+    SourceInterruptedError,
     StreamCapturedError,
     TransferTimeoutError,
     TransferWarning,
@@ -38,7 +40,12 @@ from gpuferry._pinned import pinned_empty
 from gpuferry._prefetch import Prefetcher, prefetch
 from gpuferry._stream import Stream
 from gpuferry._trace import Span, Trace, Verdict, trace
-from gpuferry._transfer import to_device, to_host
+
+if TYPE_CHECKING:
+    from gpuferry._typed_transfers import to_device, to_device_async, to_host, to_host_async
+else:
+    from gpuferry._async import to_device_async, to_host_async
+    from gpuferry._transfer import to_device, to_host
 
 _native.configure(_errors, _dtypes.native, _dtypes.from_dlpack)
 _export.add_protocols()
@@ -62,6 +69,8 @@ __all__ = [
     "NoGpuWarning",
     "OutOfMemoryError",
     "Prefetcher",
+    "PytreeWarning",
+    "SourceInterruptedError",
     "Span",
     "Stream",
     "StreamCapturedError",

@@ -1,23 +1,31 @@
 """Recognises arrays, and describes them to the extension once their owners' work is ordered."""
 
 import contextlib
-import functools
-import itertools
 import sys
-from collections.abc import Callable
-from operator import attrgetter
-from typing import Any
+import textwrap
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuferry import _dtypes, _native, _peers
+from gpuferry import _dtypes, _native, _peers, _tensors
 from gpuferry._device import Device, device_at, get_device
-from gpuferry._errors import ArgumentError, ArrayTypeError
+from gpuferry._errors import ArgumentError, ArrayTypeError, Error, ExportError
 from gpuferry._native import DeviceArray, View
 
 Host = NDArray[Any]
 Described = Host | DeviceArray | View
+
+
+class Array(Protocol):
+    """One array of any library, and not a container of them."""
+
+    @property
+    def shape(self) -> Any: ...
+    @property
+    def dtype(self) -> Any: ...
+
 
 # DLPack's device types.
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
@@ -25,26 +33,73 @@ _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 UNKNOWN_STREAM, ANY_STREAM = -1, -2
 
 
+# Asking about each of thousands of arrays would take longer than their copy. The classes of other
+# libraries' arrays are added when they are first seen.
+ARRAY_TYPES: set[type] = {np.ndarray, DeviceArray}
+_ARRAY_MODULES = ("torch", "torch.nn.parameter", "cupy")
+_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array__", "__array_interface__")
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether its owner would expect it to move. It may be one that can't."""
+    kind = type(leaf)
+    if isinstance(leaf, np.generic):
+        return isinstance(leaf, np.void) or _dtypes.is_supported(leaf.dtype)
+    if any(hasattr(kind, name) for name in _PROTOCOLS):
+        if kind.__module__ in _ARRAY_MODULES:
+            ARRAY_TYPES.add(kind)
+        return True
+    if isinstance(leaf, type):
+        return False
+    # An object's own `__getattr__` may raise anything.
+    with contextlib.suppress(Exception):
+        if is_sparse_or_masked(leaf) or any(hasattr(leaf, name) for name in _PROTOCOLS[:2]):
+            return True
+    try:
+        memoryview(leaf).release()
+    except (TypeError, ValueError, BufferError):
+        return False
+    return True
+
+
+def is_sparse_or_masked(array: Any) -> bool:
+    """Whether it has more to it than dense elements, as nested and quantized tensors do too."""
+    if _is_instance(array, "torch", "Tensor"):
+        return _tensors.is_special(array)
+    if _is_instance(array, "pyarrow", "Array") or _is_instance(array, "pyarrow", "ChunkedArray"):
+        types = sys.modules["pyarrow"].types
+        is_numeric = types.is_integer(array.type) or types.is_floating(array.type)
+        return bool(is_numeric and array.null_count)
+    scipy = sys.modules.get("scipy.sparse")
+    return _is_instance(array, "numpy.ma", "MaskedArray") or bool(scipy and scipy.issparse(array))
+
+
 def on_host(array: Any, writing: bool = False) -> Host | None:
     """A NumPy array over the same memory, or None if that is no host array."""
     if isinstance(array, np.ndarray | np.generic):
         if _is_instance(array, "numpy.ma", "MaskedArray") and np.ma.is_masked(array):
             raise ArrayTypeError("can't move a masked array; move its filled() form, or its parts")
-        return np.asarray(array) if isinstance(array, np.ndarray) or not writing else None
-    if _is_instance(array, "torch", "Tensor"):
-        return _tensor_on_host(_plain_tensor(array, writing)) if array.is_cpu else None
-    if isinstance(array, DeviceArray):
-        return None
-    if hasattr(array, "__dlpack_device__"):
-        if array.__dlpack_device__()[0] not in (_CPU, _PINNED):
+        if writing and isinstance(array, np.generic):
             return None
-        return np.asarray(array) if _is_instance(array, "jax", "Array") else np.from_dlpack(array)
-    if hasattr(array, "__cuda_array_interface__"):
+        array = np.asarray(array)
+        is_bits = array.dtype.names and _dtypes.is_supported(array.dtype)
+        return array.view(_dtypes.native(array.dtype)) if is_bits else array  # type: ignore[no-any-return]
+    if _is_instance(array, "torch", "Tensor"):
+        return _tensors.as_numpy(array, writing) if array.is_cpu else None
+    if isinstance(array, DeviceArray) or _is_instance(array, "cupy", "ndarray"):
         return None
-    try:
-        return np.asarray(memoryview(array))
-    except TypeError:
-        return None
+    with _exporting(array):
+        if hasattr(array, "__dlpack_device__"):
+            if array.__dlpack_device__()[0] not in (_CPU, _PINNED):
+                return None
+            is_jax = _is_instance(array, "jax", "Array")
+            return np.asarray(array) if is_jax else np.from_dlpack(array)
+        if hasattr(array, "__cuda_array_interface__"):
+            return None
+        try:
+            return np.asarray(memoryview(array))
+        except TypeError:
+            return None
 
 
 def host_array(array: Any, role: str, writing: bool = False) -> Host:
@@ -93,15 +148,17 @@ def in_order(
     of the owner's stream is added to `owners`, or `UNKNOWN_STREAM` or `ANY_STREAM`.
     """
     owners = set() if owners is None else owners
-    if known := _peer_view(array, writing):
-        view, handle = known
+    handle: int | None
+    if _is_instance(array, "torch", "Tensor"):
+        view = _tensors.view_of(array, writing)
+        handle = _peers.torch_stream(sys.modules["torch"], array.get_device())
+    elif _is_instance(array, "cupy", "ndarray"):
+        view = View(array, array.data.ptr, array.shape, array.strides, array.dtype)
+        handle = _peers.cupy_stream(sys.modules["cupy"], array.device.id)
     elif isinstance(array, DeviceArray):
         stream = stream or device._own_stream()
-        if array._exported and ANY_STREAM not in owners:
-            # Other libraries may be at work on it, on any stream.
-            device._check_no_capture()
-            stream.wait_event(device._record())
-            owners.add(ANY_STREAM)
+        if array._exported:
+            _follow_all_streams(device, stream, owners)
         owners.add(UNKNOWN_STREAM)
         return array, stream
     elif hasattr(array, "__dlpack__"):
@@ -109,9 +166,15 @@ def in_order(
             raise ArgumentError("out is a JAX array, which never changes; call without out")
         stream = stream or device._own_stream()
         owners.add(UNKNOWN_STREAM)
-        return _native.import_dlpack(_capsule(array, stream.handle)), stream
+        with _exporting(array):
+            capsule = _capsule(array, stream.handle)
+        return _native.import_dlpack(capsule), stream
     else:
-        view, handle = _interface_view(array)
+        with _exporting(array):
+            view, handle = _interface_view(array)
+        if handle == ANY_STREAM:
+            stream, handle = stream or device._own_stream(), None
+            _follow_all_streams(device, stream, owners)
 
     owners.add(UNKNOWN_STREAM if handle is None else handle)
     if handle is None:
@@ -123,59 +186,12 @@ def in_order(
     return view, stream
 
 
-def _peer_view(array: Any, writing: bool = False) -> tuple[View, int | None] | None:
-    """A GPU array of PyTorch or CuPy, and that library's current stream.
-
-    That takes no capsule and no event, and PyTorch's export refuses a tensor with a gradient.
-    """
-    if _is_instance(array, "torch", "Tensor"):
-        tensor = _plain_tensor(array, writing)
-        dtype = _torch_dtype(tensor)
-        strides = [stride * dtype.itemsize for stride in tensor.stride()]
-        view = View(tensor, tensor.data_ptr(), tensor.shape, strides, dtype)
-        return view, _peers.torch_stream(sys.modules["torch"], tensor.get_device())
-    if _is_instance(array, "cupy", "ndarray"):
-        view = View(array, array.data.ptr, array.shape, array.strides, array.dtype)
-        return view, _peers.cupy_stream(sys.modules["cupy"], array.device.id)
-    return None
-
-
-def plain_tensors(leaves: list[Any]) -> tuple[list[int], list[View]]:
-    """The positions of the contiguous PyTorch tensors on one GPU, and their views.
-
-    For thousands of small tensors, `in_order` would take several times as long as their copy.
-    """
-    if (torch := sys.modules.get("torch")) is None:
-        return [], []
-    kinds, tensor = (torch.Tensor, torch.nn.Parameter), torch.Tensor
-    positions = [position for position, each in enumerate(leaves) if type(each) in kinds]
-    tensors = [leaves[position] for position in positions]
-
-    def keep(question: Callable[[Any], object], wanted: object) -> None:
-        # A pass for each question is faster than a loop that asks them all.
-        answers = list(map(question, tensors))
-        if answers.count(wanted) < len(answers):
-            for column in positions, tensors:
-                column[:] = itertools.compress(column, (each == wanted for each in answers))
-
-    keep(attrgetter("is_cuda"), True)
-    if not tensors:
-        return [], []
-    keep(tensor.get_device, tensors[0].get_device())
-    try:
-        keep(tensor.is_contiguous, True)
-        keep(tensor.is_neg, False)
-        dtypes = list(map(attrgetter("dtype"), tensors))
-        if any(each.is_complex for each in set(dtypes)):
-            keep(tensor.is_conj, False)
-            dtypes = list(map(attrgetter("dtype"), tensors))
-        addresses = list(map(tensor.data_ptr, tensors))
-        shapes = list(map(attrgetter("shape"), tensors))
-        dtypes = list(map(_from_torch, dtypes))
-    except (RuntimeError, ArrayTypeError):
-        # One is sparse, nested or quantized, which `in_order` explains.
-        return [], []
-    return positions, View.contiguous(tensors, addresses, shapes, dtypes)
+def _follow_all_streams(device: Device, stream: _native.Stream, owners: set[int]) -> None:
+    """For an array that other libraries may be at work on, on any stream."""
+    if ANY_STREAM not in owners:
+        device._check_no_capture()
+        stream.wait_event(device._record())
+        owners.add(ANY_STREAM)
 
 
 def check_fit(source: Described, out: Described, role: str = "out") -> None:
@@ -198,37 +214,19 @@ def _is_instance(array: Any, module: str, name: str) -> bool:
     return isinstance(array, getattr(sys.modules.get(module), name, ()))
 
 
-def _plain_tensor(tensor: Any, writing: bool) -> Any:
-    """A tensor whose memory holds its values as they are."""
-    torch = sys.modules["torch"]
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise ArrayTypeError("can't move a sparse, nested or quantized tensor; move its parts")
-    if tensor.is_conj() or tensor.is_neg():
-        if writing:
-            raise ArgumentError("out is a lazily conjugated or negated tensor; resolve it first")
-        return tensor.detach().resolve_conj().resolve_neg()
-    if writing:
-        # Autograd then notices that a tensor which it saved has changed.
-        with contextlib.suppress(AttributeError):
-            torch.autograd.graph.increment_version(tensor)
-    return tensor
-
-
-def _torch_dtype(tensor: Any) -> _dtypes.Dtype:
-    return _from_torch(tensor.dtype)
-
-
-@functools.cache
-def _from_torch(dtype: Any) -> _dtypes.Dtype:
-    return _dtypes.named(str(dtype).removeprefix("torch."))
-
-
-def _tensor_on_host(tensor: Any) -> Host:
-    dtype, tensor = _torch_dtype(tensor), tensor.detach()
-    if dtype.isbuiltin != 1:
-        tensor = tensor.view(getattr(sys.modules["torch"], f"int{dtype.itemsize * 8}"))
-    array: Host = tensor.numpy()
-    return array.view(dtype)
+@contextlib.contextmanager
+def _exporting(array: Any) -> Iterator[None]:
+    """Turns another library's refusal to hand an array over into an error of ours."""
+    try:
+        yield
+    except Error:
+        raise
+    except (BufferError, TypeError, ValueError, RuntimeError, KeyError) as error:
+        kind = ExportError if isinstance(error, BufferError) else ArrayTypeError
+        is_jax = _is_instance(array, "jax", "Array")
+        remedy = "move its shards, or its jax.device_get" if is_jax else "convert it to NumPy first"
+        reason = textwrap.shorten(str(error), 200)
+        raise kind(f"can't read this {type(array).__name__} ({reason}); {remedy}") from error
 
 
 def _capsule(array: Any, handle: int) -> object:
@@ -245,4 +243,7 @@ def _interface_view(array: Any) -> tuple[View, int | None]:
     (address, is_read_only), dtype = interface["data"], np.dtype(interface["typestr"])
     shape, strides = interface["shape"], interface.get("strides")
     view = View(array, address or 0, shape, strides, dtype, not is_read_only)
-    return view, interface.get("stream")
+    # Only version 3 says whether any work is pending, and on which stream.
+    is_silent = "stream" not in interface and interface.get("version", 0) < 3
+    stream = ANY_STREAM if is_silent else interface.get("stream")
+    return view, stream

@@ -1,21 +1,32 @@
 """Whole arrays, up and down, in calls that return at once."""
 
 import dataclasses
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gpuferry import _completions, _libraries, _native, _operands, _pytree
+from gpuferry import _completions, _libraries, _native
+from gpuferry._arrangement import Order
 from gpuferry._errors import OutOfMemoryError
 from gpuferry._future import Transfer
 from gpuferry._library import Library
 from gpuferry._native import DeviceArray, Job
-from gpuferry._operands import Copies
+from gpuferry._operands import Copies, Download, Upload
 from gpuferry._stream import device_of, on_device
 
 
 def to_device_async(
-    x: Any, *, out: Any = None, stream: Any = None, using: str | None = None, device: Any = None
+    x: Any,
+    *,
+    out: Any = None,
+    stream: Any = None,
+    using: str | None = None,
+    device: Any = None,
+    keep_shared: bool = False,
+    order: Order = "C",
 ) -> Transfer[Any]:
     """Starts what `to_device` does, and returns at once, even if the device is busy.
 
@@ -23,32 +34,40 @@ def to_device_async(
     are ready in the order of that library's current stream when you take the result.
     """
     _completions.start()
-    if type(x) is np.ndarray and out is None and stream is None:
+    if type(x) is np.ndarray and out is stream is None and keep_shared is False and order == "C":
         # The usual call, without the rest, whose code is likely to be out of the caches.
         library = _libraries.choose(using, device)
         job, arrays = library.start_upload([x], False)
-        return Transfer([job], _NewArrays(library, None, arrays))
-    sources = _operands.host_sources(x)
+        return Transfer([job], _NewArrays(library, arrays, operator.itemgetter(0)))
+    upload = Upload(x, keep_shared, order)
     if device is None:
         device = device_of(stream)
     if out is None:
         library = _libraries.choose(using, device)
-        # The caller may change its containers, so the structure is a copy.
-        structure = _pytree.rebuild(x, [None] * len(sources))
-        job, arrays = library.start_upload(sources, _is_urgent(on_device(stream, library.device)))
-        return Transfer([job], _NewArrays(library, structure, arrays))
+        is_urgent = _is_urgent(on_device(stream, library.device))
+        (job, arrays), assemble = upload.to_new(
+            library, lambda each: library.start_upload(each, is_urgent)
+        )
+        return Transfer([job], _NewArrays(library, arrays, assemble))
 
     jobs: list[Job] = []
-    by_device = _operands.for_upload(x, sources, out, stream, using, device)
+    by_device = upload.into(out, stream, using, device)
     for copies in by_device:
-        carrier = _copy_stream("upload", copies)
-        jobs.append(_native.start_copies(carrier, copies.on_host(sources), copies.on_device))
+        arguments = _copy_stream("upload", copies), copies.on_host, copies.on_device
+        jobs.append(copies.run(upload.structure, _native.start_copies, *arguments))
     ours = [each for copies in by_device for each in copies.on_device if type(each) is DeviceArray]
-    return Transfer(jobs, _GivenArrays(out, ours))
+    return Transfer(jobs, _GivenArrays(upload.structure.pass_through_to(out), ours))
 
 
 def to_host_async(
-    d: Any, *, out: Any = None, stream: Any = None, snapshot: bool = True
+    d: Any,
+    *,
+    out: Any = None,
+    stream: Any = None,
+    snapshot: bool = True,
+    using: str | None = None,
+    keep_shared: bool = False,
+    order: Order = "C",
 ) -> Transfer[Any]:
     """Starts what `to_host` does, and returns at once, even if the device is busy.
 
@@ -62,18 +81,18 @@ def to_host_async(
     """
     _completions.start()
     jobs: list[Job] = []
-    by_device, results = _operands.for_download(d, _pytree.leaves(d), out, stream, will_wait=False)
+    download = Download(d, out, stream, using, keep_shared, order, will_wait=False)
+    # The transfer keeps the download, but the sources only until its jobs have ended.
+    by_device, download.jobs = download.jobs, []
     for copies in by_device:
-        destinations, are_fresh = copies.on_host(results), out is None
+        run, are_fresh = functools.partial(copies.run, download.structure), out is None
         sources = _snapshot(copies) if snapshot else copies.on_device
         if sources is None:
-            _native.copy_all(copies.stream, copies.on_device, destinations, are_fresh)
+            run(_native.copy_all, copies.stream, copies.on_device, copies.on_host, are_fresh)
         else:
-            carrier = _copy_stream("download", copies)
-            jobs.append(
-                _native.start_copies(carrier, sources, destinations, are_fresh, copies.on_device)
-            )
-    return Transfer(jobs, _HostArrays(_pytree.rebuild(d, results) if out is None else out))
+            arguments = _copy_stream("download", copies), sources, copies.on_host, are_fresh
+            jobs.append(run(_native.start_copies, *arguments, copies.on_device))
+    return Transfer(jobs, _HostArrays(download, None if out is None else download.result()))
 
 
 def _is_urgent(stream: _native.Stream | None) -> bool:
@@ -116,12 +135,16 @@ def _order(jobs: list[Job], arrays: list[DeviceArray], stream: Any) -> bool:
 
 @dataclasses.dataclass
 class _HostArrays:
+    download: Download
+    # None until it is first asked for, unless it is `out`.
     result: Any
 
     def order(self, jobs: list[Job], stream: Any) -> bool:
         return False
 
     def collect(self, stream: Any) -> Any:
+        if self.result is None:
+            self.result = self.download.result()
         return self.result
 
 
@@ -138,8 +161,10 @@ class _GivenArrays:
 
 
 class _NewArrays:
-    def __init__(self, library: Library, structure: Any, arrays: list[Any]) -> None:
-        self.library, self.result = library, structure
+    def __init__(
+        self, library: Library, arrays: list[Any], assemble: Callable[[list[Any]], Any]
+    ) -> None:
+        self.library, self.assemble = library, assemble
         # The library's own, or `DeviceArray`s that it has yet to adopt.
         self.arrays, self.is_collected = arrays, False
         # The end of the copies by which the library adopted them.
@@ -158,9 +183,13 @@ class _NewArrays:
         library, given = self.library, on_device(stream, self.library.device)
         if not self.is_collected:
             if self.arrays and type(self.arrays[0]) is DeviceArray:
-                self.arrays = library.adopt(self.arrays)
-                self.adopted = library.stream().record() if library.copies_to_adopt else None
-            self.result, self.is_collected = _pytree.rebuild(self.result, self.arrays), True
+                arrays = library.adopt(self.arrays)
+                # In one statement, so that Ctrl-C can't come between the two.
+                self.adopted, self.arrays = (
+                    library.stream().record() if library.copies_to_adopt else None,
+                    arrays,
+                )
+            self.result, self.is_collected = self.assemble(self.arrays), True
         library.share_with_current_stream(self.arrays)
         if self.adopted is not None:
             for later in filter(None, [library.stream(), given]):

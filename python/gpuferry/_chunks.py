@@ -3,19 +3,62 @@
 import collections
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from gpuferry import _arrays, _dtypes, _libraries, _native, _overlap, _pinned
-from gpuferry._arrays import Described, Host
-from gpuferry._errors import ArgumentError, ArrayTypeError, DeviceError, whole_number
+from gpuferry._arrays import Array, Described, Host
+from gpuferry._errors import (
+    ArgumentError,
+    ArrayTypeError,
+    DeviceError,
+    OutOfMemoryError,
+    whole_number,
+)
 from gpuferry._library import Library
 from gpuferry._native import View
 from gpuferry._stream import Priority, level_of
 
 # The first chunk shows the results' types, so nothing overlaps it. By default it is this short.
 _FIRST_CHUNK_BYTES = 2 << 20
+
+_Out = TypeVar("_Out", bound=Array | bytearray | Sequence[Any])
+
+
+@overload
+def map_chunks(
+    fn: Callable[..., Any],
+    *arrays: Any,
+    out: _Out,
+    halo: int = ...,
+    chunk: int | None = ...,
+    using: str | None = ...,
+    device: Any = ...,
+    priority: Priority = ...,
+) -> _Out: ...
+@overload
+def map_chunks(
+    fn: Callable[..., Array],
+    *arrays: Any,
+    out: None = ...,
+    halo: int = ...,
+    chunk: int | None = ...,
+    using: str | None = ...,
+    device: Any = ...,
+    priority: Priority = ...,
+) -> Host: ...
+@overload
+def map_chunks(
+    fn: Callable[..., Any],
+    *arrays: Any,
+    out: Any = ...,
+    halo: int = ...,
+    chunk: int | None = ...,
+    using: str | None = ...,
+    device: Any = ...,
+    priority: Priority = ...,
+) -> Any: ...
 
 
 def map_chunks(
@@ -54,8 +97,9 @@ def map_chunks(
     outs = None if out is None else [_arrays.host_array(each, "out", True) for each in _all(out)]
     rows = _count_rows(inputs, outs or [])
     library = _libraries.choose(using, device)
+    inputs = _apart(inputs, outs or [], halo)
     with library.active():
-        run = _Run(fn, library, [_apart(each, outs or [], halo) for each in inputs], halo, level)
+        run = _Run(fn, library, inputs, halo, level)
         if outs is not None:
             run.fill(outs, 0, chunk)
             return out
@@ -110,8 +154,11 @@ class _Run:
         if first == self.rows:
             return
         outputs = [each if _native.fits_pipeline(each) else each.copy() for each in outs]
+        has_begun = False
 
         def step(rows: int, before: int, after: int, addresses: list[int]) -> None:
+            nonlocal has_begun
+            has_begun = True
             if (current := self.library.stream()).handle != self.stream.handle:
                 # `fn` has left another stream current.
                 current.wait_event(self.stream.record())
@@ -127,15 +174,17 @@ class _Run:
             pairs = zip(returned, targets, strict=True)
             self.recent.append([self._deliver(*pair, given, before) for pair in pairs])
 
-        _native.run_pipeline(
-            self.stream,
-            (self.inputs, outputs),
-            (first, self.rows),
-            self.halo,
-            chunk,
-            self.level,
-            step,
-        )
+        def run() -> None:
+            arrays, rows = (self.inputs, outputs), (first, self.rows)
+            _native.run_pipeline(self.stream, arrays, rows, self.halo, chunk, self.level, step)
+
+        try:
+            run()
+        except OutOfMemoryError:
+            if has_begun:
+                raise
+            self.library.device._make_room()
+            run()
         for output, each in zip(outputs, outs, strict=True):
             if output is not each:
                 each[...] = output
@@ -195,17 +244,22 @@ def _count_rows(inputs: list[Host], outs: list[Host]) -> int:
         )
     for each in inputs + outs:
         _dtypes.native(each.dtype)
-    for index, each in enumerate(outs):
+    for each in outs:
         _arrays.check_writable(each, "out")
-        if any(_overlap.may_share(each, other) for other in outs[:index]):
-            raise ArgumentError(f"out[{index}] shares memory with an earlier one; keep them apart")
     return len(inputs[0])
 
 
-def _apart(array: Host, outs: list[Host], halo: int) -> Host:
-    """An input that the pipeline can take, and that no result overwrites before it is read."""
-
-    def is_safe(out: Host) -> bool:
-        return not _overlap.may_share(array, out) or (halo == 0 and _overlap.coincide(array, out))
-
-    return array if _native.fits_pipeline(array) and all(map(is_safe, outs)) else array.copy()
+def _apart(inputs: list[Host], outs: list[Host], halo: int) -> list[Host]:
+    """Inputs that the pipeline can take, and that no result overwrites before they are read."""
+    at_risk = set()
+    for first, second, is_exact in _overlap.sharing(inputs, outs) if outs else ():
+        if first >= len(inputs):
+            raise ArgumentError(
+                f"out[{second - len(inputs)}] shares memory with an earlier one; keep them apart"
+            )
+        if halo or not is_exact:
+            at_risk.add(first)
+    return [
+        each if at not in at_risk and _native.fits_pipeline(each) else each.copy()
+        for at, each in enumerate(inputs)
+    ]

@@ -100,8 +100,9 @@ def finish() -> None:
     for _ in range(_LONGEST_CHAIN if _watcher.ended else 0):
         last = next(_watcher.tokens)
         with _watcher.has_noted:
-            while min(_watcher.pending.copy(), default=last) < last:
-                _watcher.has_noted.wait()
+            for token in _watcher.pending.copy():
+                while token in _watcher.pending:
+                    _watcher.has_noted.wait()
         have_run = threading.Event()
         call_soon(have_run.set)
         have_run.wait()

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from gpuferry import _completions, _gpus, _native, _peers
-from gpuferry._errors import OutOfMemoryError, StreamCapturedError, whole_number
+from gpuferry._errors import OutOfMemoryError, StreamCapturedError, warn, whole_number
 
 # With more held for other libraries' work, the host waits rather than run further ahead of it.
 _MOST_HELD = 2 << 30
@@ -54,7 +55,6 @@ class Device(_native.Device):
 
     _settings: dict[str, int | None]
     _threads: threading.local
-    _legacy_stream: _native.Stream
     _copy_streams: Callable[[str, int | None, bool], _native.Stream]
 
     def __new__(
@@ -69,15 +69,15 @@ class Device(_native.Device):
             return _process.shared[ordinal]  # type: ignore[return-value]
         if ordinal is not None:
             _gpus.claim_driver()
-        opened = super().__new__(
-            cls,
-            ordinal,
-            None if workers is None else whole_number("workers", workers, 1),
-            None if pinned_budget is None else whole_number("pinned_budget", pinned_budget, 0),
-        )
+        if workers is not None:
+            workers = whole_number("workers", workers, 1)
+        if pinned_budget is not None:
+            pinned_budget = whole_number("pinned_budget", pinned_budget, 0)
+        opened = super().__new__(cls, ordinal, workers, pinned_budget)
+        if not _process.opened:
+            _warn_if_trace_is_lost()
         opened._settings = {"workers": workers, "pinned_budget": pinned_budget}
         opened._threads = threading.local()
-        opened._legacy_stream = _native.Stream._borrow(opened, _peers.LEGACY_STREAM)
         opened._copy_streams = functools.lru_cache(_MOST_COPY_STREAMS)(opened._new_copy_stream)
         _process.opened.append(opened)
         return _process.shared.setdefault(ordinal, opened) if is_shared else opened  # type: ignore[return-value]
@@ -90,7 +90,7 @@ class Device(_native.Device):
         return f"<gpuferry.Device {self}, {self.name}{''.join(own)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(Device, str(self), **self._settings), ()
+        return _unpickle, (self.ordinal, self._settings)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -138,9 +138,15 @@ class Device(_native.Device):
         handles = () if self.ordinal is None else _peers.current_streams(self.ordinal)
         return [self._own_stream(), *map(self._borrow, handles)]
 
-    def _borrow(self, handle: int) -> _native.Stream:
-        is_legacy = handle == _peers.LEGACY_STREAM
-        return self._legacy_stream if is_legacy else _native.Stream._borrow(self, handle)
+    @functools.cached_property
+    def _legacy_stream(self) -> _native.Stream:
+        return _native.Stream._borrow(self, _peers.LEGACY_STREAM)
+
+    def _borrow(self, handle: int, owner: object = None) -> _native.Stream:
+        """Another library's stream. The result keeps `owner` alive."""
+        if handle == _peers.LEGACY_STREAM and not self._is_in_green_context():
+            return self._legacy_stream
+        return _native.Stream._borrow(self, handle, owner)
 
     def _check_no_capture(self) -> None:
         if self.ordinal is not None:
@@ -165,8 +171,14 @@ class Device(_native.Device):
         try:
             return call(*arguments)
         except OutOfMemoryError:
-            self.trim()
+            self._make_room()
             return call(*arguments)
+
+    def _make_room(self) -> None:
+        """Gives all idle memory back, that in other libraries' caches too."""
+        self.trim()
+        if self.ordinal is not None:
+            _peers.empty_caches(self.ordinal)
 
 
 class _Process:
@@ -185,6 +197,27 @@ class _Process:
 _process = _Process()
 os.register_at_fork(after_in_child=_process.after_fork)
 _from_environment = functools.cache(_native.device_from_environment)
+
+
+def _unpickle(ordinal: int | None, settings: dict[str, int | None]) -> Device:
+    """Dask unpickles a device for each task, so equal ones share their pools."""
+    equal = (
+        each for each in _process.opened if (each.ordinal, each._settings) == (ordinal, settings)
+    )
+    return next(equal, None) or Device("cpu" if ordinal is None else ordinal, **settings)
+
+
+def _warn_if_trace_is_lost() -> None:
+    """The file is written by an exit handler, which a pool's or a forked worker doesn't run."""
+    processes = sys.modules.get("multiprocessing")
+    if not (processes and processes.parent_process() and _native.has_trace_file()):
+        return
+    if processes.current_process().daemon or processes.get_start_method() != "spawn":
+        warn(
+            "GPUFERRY_TRACE saves nothing in a worker of multiprocessing that is forked or "
+            "terminated; write `with gpuferry.trace(path):` in the worker",
+            RuntimeWarning,
+        )
 
 
 def set_device(device: Any) -> None:

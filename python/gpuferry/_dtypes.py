@@ -2,11 +2,12 @@
 
 import functools
 import importlib
+import sys
 from typing import Any
 
 import numpy as np
 
-from gpuferry._errors import ArrayTypeError, ExportError
+from gpuferry._errors import ArrayTypeError, ExportError, LibraryError
 
 Dtype = np.dtype[Any]
 
@@ -33,15 +34,44 @@ _NAMES = {element: name for name, element in _DLPACK.items()}
 
 @functools.cache
 def named(name: str) -> Dtype:
-    """Without `ml_dtypes`, a type that NumPy lacks is a record of its bits, under its name."""
     if name not in _DLPACK:
         raise _unsupported(name)
     if name not in _EXTENDED:
         return np.dtype(name)
     try:
-        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))  # type: ignore[no-any-return]
-    except (ImportError, AttributeError):
-        return np.dtype([(name, f"u{_EXTENDED[name][1] // 8}")])
+        ml_dtypes = importlib.import_module("ml_dtypes")
+    except ImportError as error:
+        raise LibraryError(f"{name} needs the package ml_dtypes; install it") from error
+    # The last version for NumPy 1 has no complex32.
+    return np.dtype(getattr(ml_dtypes, name, _as_bits(name)))
+
+
+def _as_bits(name: str) -> Dtype:
+    """A record that holds an element's bits under its type's name. Users may have saved such."""
+    return np.dtype([(name, f"u{_EXTENDED[name][1] // 8}")])
+
+
+def from_argument(dtype: Any) -> Dtype:
+    """A type as NumPy, PyTorch or JAX name it."""
+    name = str(dtype).strip().removeprefix("torch.")
+    try:
+        return named(name) if name in _DLPACK else np.dtype(dtype)
+    except (TypeError, ValueError) as error:
+        raise ArrayTypeError(f"dtype is {dtype!r}; give one of NumPy's or PyTorch's") from error
+
+
+@functools.cache
+def from_torch(dtype: Any) -> Dtype:
+    return named(str(dtype).removeprefix("torch."))
+
+
+@functools.cache
+def to_torch(dtype: Dtype) -> Any:
+    torch = sys.modules["torch"]
+    found = getattr(torch, name_of(dtype), None)
+    if not isinstance(found, torch.dtype):
+        raise lacking("torch", dtype)
+    return found
 
 
 @functools.cache
@@ -52,12 +82,14 @@ def name_of(dtype: Dtype) -> str:
 def is_supported(dtype: Dtype) -> bool:
     if dtype.kind in "biufc":
         return True
-    return name_of(dtype) in _EXTENDED and dtype == named(name_of(dtype))
+    if (name := name_of(dtype)) not in _EXTENDED:
+        return False
+    return dtype == (_as_bits(name) if dtype.names else named(name))
 
 
 @functools.lru_cache(256)
 def _is_plain(dtype: Dtype) -> bool:
-    return is_supported(dtype) and dtype.isnative
+    return is_supported(dtype) and dtype.isnative and not dtype.names
 
 
 def native(dtype: Dtype) -> Dtype:
@@ -66,7 +98,7 @@ def native(dtype: Dtype) -> Dtype:
         return dtype
     if not is_supported(dtype):
         raise _unsupported(dtype)
-    return dtype.newbyteorder("=")
+    return named(name_of(dtype)) if dtype.names else dtype.newbyteorder("=")
 
 
 def to_dlpack(dtype: Dtype) -> tuple[int, int]:
@@ -79,6 +111,10 @@ def from_dlpack(code: int, bits: int, lanes: int) -> Dtype:
     if lanes != 1 or (code, bits) not in _NAMES:
         raise _unsupported(f"DLPack code {code} with {lanes} × {bits} bits")
     return named(_NAMES[code, bits])
+
+
+def lacking(library: str, dtype: Dtype) -> ArrayTypeError:
+    return ArrayTypeError(f"{library} has no {name_of(dtype)}; convert the array with astype")
 
 
 def _unsupported(what: object) -> ArrayTypeError:

@@ -1,7 +1,10 @@
-"""The exceptions, and the checks of plain arguments."""
+"""The exceptions, the warnings, and the checks of plain arguments."""
 
+import numbers
 import operator
 import sys
+import warnings
+from types import FrameType
 from typing import Any
 
 
@@ -54,6 +57,14 @@ class TransferTimeoutError(Error, TimeoutError):
     """A transfer has not ended within the time that was allowed. It goes on."""
 
 
+class SourceInterruptedError(Error, RuntimeError):
+    """Ctrl-C came while `prefetch` was in its source, which may have lost a batch or ended."""
+
+
+class PytreeWarning(RuntimeWarning):
+    """An array in a batch stays on the host, or a mapping comes back as a dict."""
+
+
 class TransferWarning(RuntimeWarning):
     """A transfer failed and nobody asked for its result, or one of its callbacks raised."""
 
@@ -62,11 +73,21 @@ class NoGpuWarning(RuntimeWarning):
     """There is no usable GPU, so the CPU device stands in."""
 
 
+def warn(message: str, category: type[Warning]) -> None:
+    """As from the user's line that called gpuferry."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
 def whole_number(name: str, value: Any, least: int, most: int = sys.maxsize) -> int:
     try:
         number = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
-        number = None
+        # Sizes are often typed as 1e9.
+        number = int(value) if isinstance(value, numbers.Real) and value % 1 == 0 else None  # type: ignore[call-overload]
     if number is None or not least <= number <= most:
         bounds = f"from {least} to {most}" if most < sys.maxsize else f"of at least {least}"
         raise ArgumentError(f"{name} is {value!r}; give a whole number {bounds}")

@@ -1,5 +1,6 @@
-"""The protocols of `DeviceArray` that may have to copy it."""
+"""The protocols of `DeviceArray` that may have to copy it, or need another library."""
 
+import sys
 from typing import Any
 
 from gpuferry import _arrays, _dtypes, _native
@@ -12,7 +13,11 @@ _HOST = (1, 0)
 
 
 def add_protocols() -> None:
-    for name, method in [("__array__", _as_numpy), ("__dlpack__", _as_capsule)]:
+    for name, method in [
+        ("__array__", _as_numpy),
+        ("__dlpack__", _as_capsule),
+        ("__cupy_get_ndarray__", _as_cupy),
+    ]:
         method.__name__, method.__qualname__ = name, f"DeviceArray.{name}"
         setattr(DeviceArray, name, method)
 
@@ -23,6 +28,12 @@ def _as_numpy(array: DeviceArray, dtype: Any = None, copy: bool | None = None) -
         raise ArgumentError("a DeviceArray reaches NumPy only as a copy; drop copy=False")
     result: Host = to_host(array)
     return result if dtype is None else result.astype(dtype, copy=False)
+
+
+def _as_cupy(array: DeviceArray) -> Any:
+    """What `cupy.asarray` asks for if there is no `__cuda_array_interface__`, as for bfloat16."""
+    cupy = sys.modules["cupy"]
+    return cupy.asarray(to_host(array)) if array.device.ordinal is None else cupy.from_dlpack(array)
 
 
 def _as_capsule(

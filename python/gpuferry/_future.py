@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from gpuferry._errors import ArgumentError, TransferTimeoutError
+from gpuferry._errors import ArgumentError, ArrayTypeError, TransferTimeoutError
 from gpuferry._job_group import JobGroup
 from gpuferry._native import Job
 
@@ -95,6 +95,9 @@ class Transfer(Generic[_T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Transfer can't be pickled or copied; take its result() first")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        raise ArrayTypeError("a Transfer is no array; take its result() first")
 
     def _collect(self, stream: Any) -> _T:
         self._group.check()

@@ -1,14 +1,13 @@
 """Which GPUs this process can use, and which of them a user's value names."""
 
+import contextlib
 import functools
 import os
 import sys
-import warnings
-from types import FrameType
 from typing import Any
 
 from gpuferry import _native
-from gpuferry._errors import ForkError, NoGpuWarning, whole_number
+from gpuferry._errors import ForkError, NoGpuWarning, warn, whole_number
 
 _count_or_reason = functools.cache(_native.gpu_count)
 _driver_owner: int | None = None
@@ -29,9 +28,12 @@ def claim_driver() -> None:
 
 def device_count() -> int:
     """The number of usable GPUs."""
-    if _driver_owner is None:
-        claim_driver()
-    return _count_or_reason()[0]
+    # A child can use none once another library has started the driver in its parent.
+    with contextlib.suppress(ForkError):
+        if _driver_owner is None:
+            claim_driver()
+        return _count_or_reason()[0]
+    return 0
 
 
 def ordinal_of(which: Any) -> int | None:
@@ -58,17 +60,8 @@ def _has_gpu_or_warn() -> bool:
     count, reason = _count_or_reason()
     if count == 0 and not _has_warned:
         _has_warned = True
-        warnings.warn(
+        warn(
             f"{reason}. The CPU device stands in; set GPUFERRY_DEVICE=cpu to choose it.",
             NoGpuWarning,
-            stacklevel=_frames_within_package(),
         )
     return count > 0
-
-
-def _frames_within_package() -> int:
-    frame: FrameType | None = sys._getframe()
-    count = 0
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
-        frame, count = frame.f_back, count + 1
-    return count

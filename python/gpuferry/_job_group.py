@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 
 from gpuferry import _completions
-from gpuferry._errors import ForkError, TransferWarning
+from gpuferry._errors import Error, ForkError, TransferWarning
 from gpuferry._native import Job
 
 
@@ -83,7 +83,7 @@ class JobGroup:
             try:
                 # No name outlasts the lock, since it would keep a job's arrays.
                 list(map(Job.check, self._jobs))
-            except Exception as error:
+            except Error as error:
                 self._error = self._unreported = error.with_traceback(None)
                 _failed.add(self)
             self._jobs = []

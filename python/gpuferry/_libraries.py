@@ -6,10 +6,14 @@ import importlib
 import math
 from typing import Any
 
-from gpuferry import _dtypes, _native, _peers
+import numpy as np
+
+from gpuferry import _dtypes, _native, _peers, _tensors
+from gpuferry._arrangement import Arrangement, Axes, Order
+from gpuferry._arrays import Host
 from gpuferry._device import Device, default_device
 from gpuferry._dtypes import Dtype
-from gpuferry._errors import ArgumentError, ArrayTypeError, LibraryError
+from gpuferry._errors import ArgumentError, LibraryError
 from gpuferry._library import Allocating, Cutter, Library, Shape
 from gpuferry._native import DeviceArray
 
@@ -20,12 +24,31 @@ class _Jax(Library):
     def keeps_order(self, array: Any) -> bool:
         return isinstance(array, self.module.Array)
 
+    def arrangement(self, keep_shared: bool, order: Order) -> Arrangement:
+        """JAX chooses its arrays' layout itself."""
+        return Arrangement(keep_shared, "C")
+
     def adopt(self, arrays: list[DeviceArray]) -> list[Any]:
         try:
             self.module.devices("cpu" if self.device.ordinal is None else "gpu")
         except RuntimeError as error:
             raise _cannot_use("jax", self.device) from error
         return [self.module.dlpack.from_dlpack(array) for array in arrays]
+
+
+class _UncommittedJax(_Jax):
+    """As from `jax.device_put` with no device, its arrays may join a computation anywhere."""
+
+    def adopt(self, arrays: list[DeviceArray]) -> list[Any]:
+        jax, adopted = self.module, super().adopt(arrays)
+        default = jax.config.jax_default_device or jax.local_devices()[0]
+        if not adopted or adopted[0].devices() != {default}:
+            # Computations on them would leave the device that was chosen.
+            return adopted
+        # JAX has no public way to this that spares the copy.
+        with contextlib.suppress(TypeError, AttributeError):
+            return [type(a)(a.aval, a.sharding, a._arrays, committed=False) for a in adopted]
+        return adopted
 
 
 class _Numpy(Allocating):
@@ -53,7 +76,7 @@ class _Torch(Allocating):
             module.cuda.init()
         super().__init__(device, module)
         self._place = module.device(str(device))
-        self._dtype = functools.cache(self._look_up)
+        self.out_of_memory = (module.cuda.OutOfMemoryError,)
 
     @staticmethod
     def current_ordinal(module: Any) -> int | None:
@@ -81,20 +104,20 @@ class _Torch(Allocating):
                 tensor.record_stream(current)
 
     def empty(self, shape: Shape, dtype: Dtype) -> tuple[Any, int]:
-        tensor = self.module.empty(shape, dtype=self._dtype(dtype), device=self._place)
+        tensor = self.module.empty(shape, dtype=_dtypes.to_torch(dtype), device=self._place)
         return tensor, tensor.data_ptr()
 
     def cutter(self, block: Any, dtype: Dtype) -> Cutter:
-        element, size = self._dtype(dtype), dtype.itemsize
+        element, size = _dtypes.to_torch(dtype), dtype.itemsize
         cut = (block.view(element) if len(block) else block.to(element)).as_strided
         # `data` has a version of its own. A view would trip autograd when a neighbour changes.
         return lambda offset, shape: cut(shape, _strides(shape), offset // size).data
 
-    def _look_up(self, dtype: Dtype) -> Any:
-        found = getattr(self.module, _dtypes.name_of(dtype), None)
-        if not isinstance(found, self.module.dtype):
-            raise _lacks("torch", dtype)
-        return found
+    def check_dtype(self, array: Host) -> None:
+        _dtypes.to_torch(_dtypes.native(array.dtype))
+
+    def transposed(self, array: Any, axes: Axes) -> Any:
+        return _tensors.transposed(array, axes)
 
 
 class _Cupy(Allocating):
@@ -102,7 +125,7 @@ class _Cupy(Allocating):
         if device.ordinal is None:
             raise LibraryError('using="cupy" needs a GPU; on the CPU device, use "numpy"')
         super().__init__(device, module)
-        self._ordinal = device.ordinal
+        self._ordinal, self.out_of_memory = device.ordinal, (MemoryError,)
 
     @staticmethod
     def current_ordinal(module: Any) -> int | None:
@@ -112,7 +135,9 @@ class _Cupy(Allocating):
             return None
 
     def stream(self) -> _native.Stream:
-        return self.device._borrow(_peers.cupy_stream(self.module, self._ordinal))
+        # CuPy destroys a stream as soon as another is current, unless somebody refers to it.
+        current = self.module.cuda.get_current_stream(self._ordinal)
+        return self.device._borrow(current.ptr or _peers.LEGACY_STREAM, current)
 
     def active(self) -> contextlib.AbstractContextManager[object]:
         return self.module.cuda.Device(self._ordinal)  # type: ignore[no-any-return]
@@ -129,14 +154,22 @@ class _Cupy(Allocating):
         ndarray, start, dtype = self.module.ndarray, block.data, self._checked(dtype)
         return lambda offset, shape: ndarray(shape, dtype, start + offset)
 
+    def check_dtype(self, array: Host) -> None:
+        self._checked(_dtypes.native(array.dtype))
+
     @staticmethod
     def _checked(dtype: Dtype) -> Dtype:
-        if dtype.names or dtype.char in "gG":
-            raise _lacks("cupy", dtype)
+        if dtype.type in (np.longdouble, np.clongdouble):
+            raise _dtypes.lacking("cupy", dtype)
         return dtype
 
 
-_KINDS: dict[str, type[Library]] = {"torch": _Torch, "cupy": _Cupy, "jax": _Jax, "numpy": _Numpy}
+_KINDS: dict[str, type[Library]] = {
+    "torch": _Torch,
+    "cupy": _Cupy,
+    "jax": _UncommittedJax,
+    "numpy": _Numpy,
+}
 
 
 def choose(using: str | None, device: Any) -> Library:
@@ -148,13 +181,20 @@ def choose(using: str | None, device: Any) -> Library:
     kind, module = _kind(using)
     if device is None:
         return _open(using, default_device(lambda: kind.current_ordinal(module)))
-    return _open(using, Device(device))
+    return _open(using, Device(device), using == "jax" and isinstance(device, module.Device))
+
+
+def means_cpu_tensors(using: str | None) -> bool:
+    """For the `using` of a download."""
+    if using is not None and not (isinstance(using, str) and using in ("numpy", "torch")):
+        raise ArgumentError(f"using is {using!r}; on the host, give None, 'numpy' or 'torch'")
+    return _kind(using)[0] is _Torch
 
 
 @functools.cache
-def _open(using: str | None, device: Device) -> Library:
+def _open(using: str | None, device: Device, is_committed: bool = False) -> Library:
     kind, module = _kind(using)
-    return kind(device, module)
+    return (_Jax if is_committed else kind)(device, module)
 
 
 @functools.cache
@@ -174,7 +214,3 @@ def _cannot_use(name: str, device: Device) -> LibraryError:
     return LibraryError(
         f'this {name} can\'t use {device}; install its CUDA build, or pass device="cpu"'
     )
-
-
-def _lacks(name: str, dtype: Dtype) -> ArrayTypeError:
-    return ArrayTypeError(f"{name} has no {_dtypes.name_of(dtype)}; convert the array with astype")

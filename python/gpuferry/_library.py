@@ -7,7 +7,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpuferry import _dtypes, _native
+from gpuferry import _arrangement, _dtypes, _native
+from gpuferry._arrangement import Arrangement, Axes, Order
 from gpuferry._arrays import Host
 from gpuferry._device import Device
 from gpuferry._dtypes import Dtype
@@ -53,6 +54,16 @@ class Library:
         """Whether nothing will change this array ahead of the work that is on `stream()` now."""
         return False
 
+    def check_dtype(self, array: Host) -> None:
+        """Raises if the library has no such elements."""
+        _dtypes.native(array.dtype)
+
+    def arrangement(self, keep_shared: bool, order: Order) -> Arrangement:
+        return Arrangement(keep_shared, order)
+
+    def transposed(self, array: Any, axes: Axes) -> Any:
+        return _arrangement.transposed(array, axes)
+
     def share_with_current_stream(self, arrays: list[Any]) -> None:
         """Tells its allocator that the current stream uses arrays which another one may own."""
 
@@ -86,13 +97,15 @@ class _BounceBuffers(threading.local):
         self.size = 0
 
     def add(self, end: _native.Event, size: int) -> None:
-        self.pending.append((end, size))
+        # No call comes between the changes of these two, so Ctrl-C can't either.
         self.size += size
+        self.pending += [(end, size)]
         while self.pending and (
             self.size > _MOST_BOUNCED_BYTES or self.pending[0][0].is_complete()
         ):
             self.pending[0][0].synchronize()
-            self.size -= self.pending.popleft()[1]
+            self.size -= self.pending[0][1]
+            del self.pending[0]
 
 
 class Allocating(Library, abc.ABC):
@@ -103,6 +116,8 @@ class Allocating(Library, abc.ABC):
     """
 
     copies_to_adopt = True
+    # What `empty` raises when the device is full.
+    out_of_memory: tuple[type[Exception], ...] = ()
 
     def __init__(self, device: Device, module: Any) -> None:
         super().__init__(device, module)
@@ -141,7 +156,13 @@ class Allocating(Library, abc.ABC):
         self, array: Host, current: _native.Stream, stream: _native.Stream | None, may_wait: bool
     ) -> Any:
         result, view = self._empty_like(array)
-        carrier = stream if stream and stream.is_idle() and current.is_idle() else current
+        carrier = current
+        if stream is not None and stream.is_idle() and current.is_idle():
+            carrier = stream
+        elif stream is not None and (may_wait or current.is_idle()):
+            # It has the priority of `stream`, but waits for none of its work.
+            carrier, may_wait = _native.Stream(self.device, stream.priority or 0), True
+            carrier.wait_event(current.record())
         if not _native.copy(carrier, array, view, not may_wait):
             self._queue_copy(current, self._upload([array], stream)[0], view)
         return result
@@ -170,16 +191,21 @@ class Allocating(Library, abc.ABC):
         return results
 
     def _queue_copy(self, stream: _native.Stream, source: View | DeviceArray, view: View) -> None:
-        _native.queue_copy(stream, source, view)
         if self.device.ordinal is None:
-            # Libraries on the CPU know no streams.
-            stream.synchronize()
-        elif isinstance(source, DeviceArray):
+            # Libraries on the CPU know no streams, and would free the array at once after Ctrl-C.
+            _native.copy(stream, source, view)
+            return
+        _native.queue_copy(stream, source, view)
+        if isinstance(source, DeviceArray):
             self._bounce_buffers.add(stream.record(), source.nbytes)
 
     def _empty_like(self, source: Host | View | DeviceArray) -> tuple[Any, View]:
         shape, dtype = source.shape, _dtypes.native(source.dtype)
-        array, address = self.empty(shape, dtype)
+        try:
+            array, address = self.empty(shape, dtype)
+        except self.out_of_memory:
+            self.device._make_room()
+            array, address = self.empty(shape, dtype)
         return array, View(array, address, shape, None, dtype)
 
 

@@ -65,8 +65,8 @@ class _Storage:
         """Starts the upload, unless the bytes are on the device or on their way."""
         if self.on_device is None:
             flat = torch.empty(self.nbytes, dtype=torch.uint8, device=self.place)
-            self._start("upload", flat, _current_stream(self.device))
             self.is_fetched = True
+            self._start("upload", flat, _current_stream(self.device))
 
     def take(self, backward_pass: int) -> Tensor:
         """Its bytes, for work on the current stream."""
@@ -103,9 +103,15 @@ class _Storage:
         # It has no owner, since a job keeps its arrays until the host has seen its end.
         view = View(None, flat.data_ptr(), [self.nbytes], None, _BYTE)
         sides = ([view], [self.on_host]) if direction == "download" else ([self.on_host], [view])
-        self.job, self.stream, self.on_device = _native.start_copies(carrier, *sides), stream, flat
+        started: list[Job] = []
+        try:
+            # Built-in calls alone keep the job, so that Ctrl-C can't free `flat` under it.
+            started.extend(itertools.starmap(_native.start_copies, [(carrier, *sides)]))
+        finally:
+            if started:
+                self.job, self.stream, self.on_device = started[0], stream, flat
         if self.device.ordinal is None:
-            _order(self.job, stream)
+            _order(started[0], stream)
 
 
 @dataclasses.dataclass(slots=True)

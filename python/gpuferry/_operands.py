@@ -2,16 +2,31 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from gpuferry import _arrays, _dtypes, _libraries, _native, _pinned, _pytree
-from gpuferry._arrays import Host
+from gpuferry import (
+    _arrangement,
+    _arrays,
+    _dtypes,
+    _libraries,
+    _native,
+    _overlap,
+    _pinned,
+    _pytree,
+    _tensors,
+)
+from gpuferry._arrangement import Arrangement, Order
+from gpuferry._arrays import Described, Host
 from gpuferry._device import Device, get_device
-from gpuferry._errors import ArgumentError, ArrayTypeError
+from gpuferry._errors import ArgumentError, ArrayTypeError, Error
+from gpuferry._library import Library
 from gpuferry._native import DeviceArray, View
+from gpuferry._pytree import Structure
 from gpuferry._stream import device_of, on_device
+
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(slots=True)
@@ -22,13 +37,10 @@ class Copies:
     stream: _native.Stream
     # As `in_order` notes them.
     owners: set[int]
-    # Among the leaves.
+    # Among the pytree's arrays.
     positions: list[int]
     on_device: list[DeviceArray | View]
-
-    def on_host(self, arrays: list[Host]) -> list[Host]:
-        """Their sides among the host arrays of all leaves."""
-        return [arrays[position] for position in self.positions]
+    on_host: list[Host] = dataclasses.field(default_factory=list)
 
     def other_streams(self) -> list[_native.Stream]:
         """Where else than on `stream` later work on the device's arrays is likely to go."""
@@ -38,78 +50,175 @@ class Copies:
             streams += [each for each in device._current_streams() if each.handle != own]
         return streams
 
+    def run(self, structure: Structure, call: Callable[..., _T], *arguments: Any) -> _T:
+        """Makes the extension's call for them. If that refuses one, the error gets its path."""
+        try:
+            return call(*arguments)
+        except Error as error:
+            if (index := vars(error).pop("_index", None)) is not None:
+                structure.locate(error, self.positions[index])
+            raise
 
-def host_sources(x: Any) -> list[Host]:
-    return [
-        leaf if type(leaf) is np.ndarray else _arrays.host_array(leaf, "a source")
-        for leaf in _pytree.leaves(x)
-    ]
 
+class Upload:
+    """The host arrays of a pytree, and then their copies."""
 
-def for_upload(
-    x: Any, sources: list[Host], out: Any, stream: Any, using: str | None, device: Any
-) -> list[Copies]:
-    """The copies into `out`. Those into the CPU device's host arrays are done here."""
-    if using is not None:
-        _libraries.choose(using, device)
-    wanted = None if device is None else Device(device)
+    def __init__(self, x: Any, keep_shared: bool, order: Order) -> None:
+        _arrangement.check(keep_shared, order)
+        self._keep_shared, self._order = keep_shared, order
+        self._leaves, self.structure = _pytree.flatten(x, "x")
+        self.structure.check_is_no_mistake()
+        self._sources = self._leaves
+        if not {np.ndarray}.issuperset(map(type, self._leaves)):
+            self._sources = self.structure.map(_source, self._leaves)
 
-    def locate(leaf: Any) -> Device:
-        holder = _arrays.device_of(leaf, "out", wanted)
-        if wanted is not None and holder is not wanted:
-            raise ArgumentError(
-                f"out is on {holder}, and the copy is for {wanted}; make them equal"
+    def to_new(
+        self, library: Library, copy: Callable[[list[Host]], _T]
+    ) -> tuple[_T, Callable[[list[Any]], Any]]:
+        """What `copy` gives for the arrays, and a function that makes a pytree of their copies."""
+        structure, sources = self.structure, self._sources
+        arrangement = library.arrangement(self._keep_shared, self._order)
+        if not arrangement.is_plain:
+            sources = list(arrangement.apply(self._leaves, enumerate(sources)).values())
+        try:
+            copied = copy(sources)
+        except ArrayTypeError as error:
+            refusal = error
+        else:
+            return copied, lambda new: structure.unflatten(
+                arrangement.restore(new, library.transposed)
             )
-        return holder
+        # Only now is it worth finding out which one it was.
+        structure.map(library.check_dtype, self._sources)
+        raise refusal
 
-    on_host, jobs = _sort(_pytree.leaves_like(x, out), locate, stream, writing=True)
-    if on_host and (wanted or get_device()).ordinal is not None:
-        raise ArrayTypeError("out is in host memory; give an array on the GPU")
-    for position, destination in _by_position(on_host, jobs):
-        _arrays.check_fit(sources[position], destination)
-    for position, array in on_host.items():
-        np.copyto(array, sources[position])
-    return jobs
+    def into(self, out: Any, stream: Any, using: str | None, device: Any) -> list[Copies]:
+        """The copies into `out`. Those into the CPU device's host arrays are done here."""
+        if using is not None:
+            _libraries.choose(using, device)
+        wanted, structure = None if device is None else Device(device), self.structure
 
+        def locate(leaf: Any) -> Device:
+            holder = _arrays.device_of(leaf, "out", wanted)
+            if wanted is not None and holder is not wanted:
+                raise ArgumentError(
+                    f"out is on {holder}, and the copy is for {wanted}; make them equal"
+                )
+            return holder
 
-def for_download(
-    d: Any, leaves: list[Any], out: Any, stream: Any, will_wait: bool
-) -> tuple[list[Copies], list[Host]]:
-    """The copies, and the host array of each leaf. Leaves that are on the host are copied here."""
-    fallback = device_of(stream)
-    on_host, jobs = _sort(
-        leaves, lambda leaf: _arrays.device_of(leaf, "a source", fallback), stream
-    )
-    if out is not None:
-        outs = [_arrays.host_array(leaf, "out", True) for leaf in _pytree.leaves_like(d, out)]
-        for position, source in _by_position(on_host, jobs):
-            _arrays.check_fit(source, outs[position])
+        on_host, jobs = _sort(structure, structure.arrays_in(out), locate, stream, writing=True)
+        if on_host and (wanted or get_device()).ordinal is not None:
+            error = ArrayTypeError("out is in host memory; give an array on the GPU")
+            structure.locate(error, min(on_host), "out")
+            raise error
+        structure.map(_arrays.check_fit, self._sources, _in_order(on_host, jobs), name="out")
         for position, array in on_host.items():
-            np.copyto(outs[position], array)
-        return jobs, outs
+            _copy_on_host(_source(self._sources[position]), array)
+        for copies in jobs:
+            copies.on_host = [self._sources[position] for position in copies.positions]
+        return jobs
 
-    results: list[Any] = [None] * len(leaves)
-    for position, array in on_host.items():
-        results[position] = np.array(array, _dtypes.native(array.dtype), order="C")
+
+class Download:
+    """The copies of a pytree's device arrays. Its host arrays are copied when this is made."""
+
+    def __init__(
+        self,
+        d: Any,
+        out: Any,
+        stream: Any,
+        using: str | None,
+        keep_shared: bool,
+        order: Order,
+        *,
+        will_wait: bool,
+    ) -> None:
+        _arrangement.check(keep_shared, order)
+        self._wants_tensors = _libraries.means_cpu_tensors(using)
+        (leaves, self.structure), self._out = _pytree.flatten(d, "d"), out
+        self.structure.check_is_no_mistake()
+        fallback = device_of(stream)
+        on_host, self.jobs = _sort(
+            self.structure,
+            leaves,
+            lambda each: _arrays.device_of(each, "a source", fallback),
+            stream,
+        )
+        if out is not None:
+            self._prepare_out(on_host)
+            return
+        if self._wants_tensors:
+            dtypes = [each.dtype for each in _in_order(on_host, self.jobs)]
+            self.structure.map(lambda dtype: _dtypes.to_torch(_dtypes.native(dtype)), dtypes)
+        self._arrangement = Arrangement(keep_shared, order)
+        if not self._arrangement.is_plain:
+            on_host = self._arrangement.apply(leaves, on_host.items())
+            for copies in self.jobs:
+                pairs = zip(copies.positions, copies.on_device, strict=True)
+                chosen = self._arrangement.apply(leaves, pairs)
+                copies.positions, copies.on_device = list(chosen), list(chosen.values())
+        self._allocate(on_host, will_wait)
+
+    def result(self) -> Any:
+        """Once the copies have ended, since a container's own code may look at the arrays."""
+        if self._out is not None:
+            return self.structure.pass_through_to(self._out)
+        if not self._wants_tensors:
+            arrays = self._arrangement.restore(self._results, _arrangement.transposed)
+        else:
+            tensors = list(map(_tensors.from_numpy, self._results))
+            arrays = self._arrangement.restore(tensors, _tensors.transposed)
+        return self.structure.unflatten(arrays)
+
+    def _prepare_out(self, on_host: dict[int, Host]) -> None:
+        structure = self.structure
+        outs = structure.map(_destination, structure.arrays_in(self._out), name="out")
+        structure.map(_arrays.check_fit, _in_order(on_host, self.jobs), outs, name="out")
+        for position, array in on_host.items():
+            _copy_on_host(array, outs[position])
+        for copies in self.jobs:
+            copies.on_host = [outs[position] for position in copies.positions]
+
+    def _allocate(self, on_host: dict[int, Host], will_wait: bool) -> None:
+        results = {
+            position: np.array(array, _dtypes.native(array.dtype), order="C")
+            for position, array in on_host.items()
+        }
+        for copies in self.jobs:
+            if will_wait:
+                # Then the device is likelier to be idle, and an earlier result's memory free.
+                copies.stream._catch_up()
+            copies.on_host = _pinned.new_results(copies.stream.device, copies.on_device, will_wait)
+            results.update(zip(copies.positions, copies.on_host, strict=True))
+        self._results = list(map(results.__getitem__, sorted(results)))
+
+
+def _source(leaf: Any) -> Host:
+    return _arrays.host_array(leaf, "a source")
+
+
+def _destination(leaf: Any) -> Host:
+    return _arrays.host_array(leaf, "out", writing=True)
+
+
+def _copy_on_host(source: Host, out: Host) -> None:
+    """NumPy sees an overlap only within one mapping of a file."""
+    np.copyto(out, source.copy() if _overlap.sharing([source], [out]) else source)
+
+
+def _in_order(on_host: dict[int, Host], jobs: list[Copies]) -> list[Described]:
+    arrays: dict[int, Described] = dict(on_host)
     for copies in jobs:
-        if will_wait:
-            # Then the device is likelier to be idle, and an earlier result's memory free.
-            copies.stream._catch_up()
-        arrays = _pinned.new_results(copies.stream.device, copies.on_device, will_wait)
-        for position, array in zip(copies.positions, arrays, strict=True):
-            results[position] = array
-    return jobs, results
-
-
-def _by_position(
-    on_host: dict[int, Host], jobs: list[Copies]
-) -> list[tuple[int, _arrays.Described]]:
-    pairs = [pair for each in jobs for pair in zip(each.positions, each.on_device, strict=True)]
-    return [*on_host.items(), *pairs]
+        arrays.update(zip(copies.positions, copies.on_device, strict=True))
+    return [arrays[position] for position in range(len(arrays))]
 
 
 def _sort(
-    leaves: list[Any], locate: Callable[[Any], Device], stream: Any, writing: bool = False
+    structure: Structure,
+    leaves: list[Any],
+    locate: Callable[[Any], Device],
+    stream: Any,
+    writing: bool = False,
 ) -> tuple[dict[int, Host], list[Copies]]:
     """The leaves that are on the host, by position, and the others by device."""
     on_host: dict[int, Host] = {}
@@ -122,23 +231,30 @@ def _sort(
             (known.stream, known.owners) if known else (on_device(stream, device), set())
         )
         array, carrier = _arrays.in_order(leaves[position], device, carrier, writing, owners)
+        _dtypes.native(array.dtype)
         copies = known or jobs.setdefault(device, Copies(carrier, owners, [], []))
         copies.positions.append(position)
         copies.on_device.append(array)
         return copies
 
     rest: Any = range(len(leaves))
-    positions, views = ([], []) if writing or len(leaves) < 2 else _arrays.plain_tensors(leaves)
+    are_few = writing or len(leaves) < 2
+    positions, views = ([], []) if are_few else _tensors.contiguous_on_gpu(leaves)
     if positions:
         # They have one stream, so ordering the first orders them all.
         copies = add(positions[0])
         copies.positions, copies.on_device = positions, list(views)
         rest = sorted(set(rest).difference(positions)) if len(positions) < len(leaves) else ()
     for position in rest:
-        if (array := _arrays.on_host(leaves[position], writing)) is None:
-            add(position)
-        else:
-            on_host[position] = array
+        try:
+            if (array := _arrays.on_host(leaves[position], writing)) is None:
+                add(position)
+            else:
+                _dtypes.native(array.dtype)
+                on_host[position] = array
+        except Error as error:
+            structure.locate(error, position, "out" if writing else None)
+            raise
     for copies in jobs.values() if rest and positions else ():
         # Of two copies into one array, the later has to win.
         pairs = sorted(

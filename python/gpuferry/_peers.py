@@ -18,6 +18,16 @@ def cupy_stream(cupy: Any, ordinal: int) -> int:
     return cupy.cuda.get_current_stream(ordinal).ptr or LEGACY_STREAM
 
 
+def empty_caches(ordinal: int) -> None:
+    """Has their allocators give the device memory back that no array uses."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if cupy is not None:
+        with cupy.cuda.Device(ordinal):
+            cupy.get_default_memory_pool().free_all_blocks()
+
+
 def current_streams(ordinal: int) -> set[int]:
     streams, torch, cupy = set(), sys.modules.get("torch"), sys.modules.get("cupy")
     if torch is not None and torch.cuda.is_initialized():

@@ -7,32 +7,27 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from gpuferry import _dtypes, _native
 from gpuferry._device import Device
-from gpuferry._errors import ArrayTypeError, OutOfMemoryError, whole_number
+from gpuferry._errors import OutOfMemoryError, whole_number
 from gpuferry._native import DeviceArray, View
 
 # Pinning a smaller result would take longer than its download gains.
 LEAST_PINNED_RESULT = 256 << 10
-# Up to this many small results get an allocation each, so that keeping one doesn't keep the others.
-_MOST_APART = 64
 
 
 def pinned_empty(
-    shape: int | Sequence[int], dtype: DTypeLike = float, *, device: Any = None
+    shape: int | Sequence[int], dtype: Any = float, *, device: Any = None
 ) -> NDArray[Any]:
     """Like `numpy.empty`, in pinned memory, which the GPU copies with no help from the CPU.
 
-    It raises `OutOfMemoryError` beyond the device's pinned budget.
+    `dtype` may be PyTorch's too. It raises `OutOfMemoryError` beyond the device's pinned budget.
     """
     extents = shape if isinstance(shape, Sequence | np.ndarray) else [shape]
     checked = tuple(whole_number("an extent of shape", extent, 0) for extent in extents)
-    try:
-        element = np.dtype(dtype)
-    except TypeError as error:
-        raise ArrayTypeError(f"dtype is {dtype!r}; give one of NumPy's") from error
+    element = _dtypes.from_argument(dtype)
     _dtypes.native(element)
     whole_number("the number of bytes", math.prod(checked) * element.itemsize, 0, 1 << 62)
     owner = Device(device)
@@ -66,11 +61,7 @@ def new_results(
     device: Device, sources: Sequence[DeviceArray | View], may_pin: bool
 ) -> list[NDArray[Any]]:
     """`new_result` for each source, with as little work as can be for a small one."""
-
-    def new_block(size: int) -> NDArray[Any]:
-        return new_result(device, (size,), np.dtype("u1"), may_pin)
-
-    results = _native.small_results(sources, LEAST_PINNED_RESULT, _MOST_APART, new_block)
+    results = _native.small_results(sources, LEAST_PINNED_RESULT)
     for position in [position for position, each in enumerate(results) if each is None]:
         large = sources[position]
         results[position] = new_result(device, large.shape, _dtypes.native(large.dtype), may_pin)

@@ -4,18 +4,28 @@ from typing import Any
 
 import numpy as np
 
-from gpuferry import _arrays, _dtypes, _libraries, _native, _operands, _pinned, _pytree
+from gpuferry import _arrays, _dtypes, _libraries, _native, _pinned
+from gpuferry._arrangement import Order
+from gpuferry._operands import Download, Upload
 from gpuferry._stream import device_of, on_device
 
 
 def to_device(
-    x: Any, *, out: Any = None, stream: Any = None, using: str | None = None, device: Any = None
+    x: Any,
+    *,
+    out: Any = None,
+    stream: Any = None,
+    using: str | None = None,
+    device: Any = None,
+    keep_shared: bool = False,
+    order: Order = "C",
 ) -> Any:
     """Copies host arrays to the device. On return `x` is free to change.
 
     Args:
-        x: A NumPy array of booleans or numbers with any layout, a buffer or a CPU tensor; or lists,
-            tuples, dicts and dataclasses of them, which move as one batch.
+        x: A NumPy array of booleans or numbers with any layout, a buffer or a CPU tensor; or a
+            pytree of them, such as a `state_dict`, which moves as one batch. Its other leaves, such
+            as numbers, strings and None, pass through.
         out: Device arrays of the same structure, shapes and types to write into, after their
             library's pending work.
         stream: A gpuferry, PyTorch or CuPy stream, which lends the copy its priority. A copy into
@@ -23,25 +33,39 @@ def to_device(
         using: "torch", "cupy" or "jax" for that library's arrays, or "numpy" on the CPU device.
         device: What `Device` takes. By default it is that of `out` or of `stream`, the one that you
             chose, or the current GPU of the `using` library.
+        keep_shared: Arrays that are the same, as tied weights are, move once and give one object.
+        order: "C" for row-major results, or "K" to keep each array's order, such as channels-last.
 
     Returns:
-        `out`, or contiguous arrays in the structure of `x`, by default `DeviceArray`s.
+        `out`, or new arrays in containers like those of `x`, by default `DeviceArray`s.
     """
-    if type(x) is np.ndarray and out is None and stream is None:
+    if type(x) is np.ndarray and out is stream is None and keep_shared is False and order == "C":
         # The usual call, without the microsecond that the rest would add to a small copy.
         return _libraries.choose(using, device).upload([x], None)[0]
-    sources = _operands.host_sources(x)
+    upload = Upload(x, keep_shared, order)
     if device is None:
         device = device_of(stream)
     if out is None:
         library = _libraries.choose(using, device)
-        return _pytree.rebuild(x, library.upload(sources, on_device(stream, library.device)))
-    for copies in _operands.for_upload(x, sources, out, stream, using, device):
-        _native.copy_all(copies.stream, copies.on_host(sources), copies.on_device)
-    return out
+        carrier = on_device(stream, library.device)
+        arrays, assemble = upload.to_new(library, lambda each: library.upload(each, carrier))
+        return assemble(arrays)
+    for copies in upload.into(out, stream, using, device):
+        copies.run(
+            upload.structure, _native.copy_all, copies.stream, copies.on_host, copies.on_device
+        )
+    return upload.structure.pass_through_to(out)
 
 
-def to_host(d: Any, *, out: Any = None, stream: Any = None) -> Any:
+def to_host(
+    d: Any,
+    *,
+    out: Any = None,
+    stream: Any = None,
+    using: str | None = None,
+    keep_shared: bool = False,
+    order: Order = "C",
+) -> Any:
     """Copies device arrays to the host, after their library's pending work, and waits for that.
 
     Args:
@@ -50,21 +74,24 @@ def to_host(d: Any, *, out: Any = None, stream: Any = None) -> Any:
             copied there.
         out: Host arrays of the same structure, shapes and types to write into.
         stream: A gpuferry, PyTorch or CuPy stream that the copy comes after as well.
+        using: "torch" for CPU tensors in place of NumPy arrays.
+        keep_shared: As for `to_device`.
+        order: As for `to_device`.
 
     Returns:
-        `out`, or new, writable NumPy arrays in the structure of `d`. Large ones are pinned while
+        `out`, or new, writable arrays in containers like those of `d`. Large ones are pinned while
         the device's budget lasts.
     """
-    leaves = _pytree.leaves(d)
-    if out is None and stream is None and len(leaves) == 1 and _arrays.on_host(leaves[0]) is None:
-        # The usual call, without the microseconds that the rest would add to a small copy.
-        device = _arrays.device_of(leaves[0], "a source", None)
-        source, carrier = _arrays.in_order(leaves[0], device, None)
+    is_usual = out is stream is using is None and keep_shared is False and order == "C"
+    if is_usual and type(d) in _arrays.ARRAY_TYPES and _arrays.on_host(d) is None:
+        # Without the microseconds that the rest would add to a small copy.
+        source, carrier = _arrays.in_order(d, _arrays.device_of(d, "a source", None), None)
         carrier._catch_up()
         result = _pinned.new_result(carrier.device, source.shape, _dtypes.native(source.dtype))
         _native.copy(carrier, source, result, False, True)
-        return _pytree.rebuild(d, [result])
-    jobs, results = _operands.for_download(d, leaves, out, stream, will_wait=True)
-    for copies in jobs:
-        _native.copy_all(copies.stream, copies.on_device, copies.on_host(results), out is None)
-    return _pytree.rebuild(d, results) if out is None else out
+        return result
+    download = Download(d, out, stream, using, keep_shared, order, will_wait=True)
+    for copies in download.jobs:
+        sides = copies.on_device, copies.on_host
+        copies.run(download.structure, _native.copy_all, copies.stream, *sides, out is None)
+    return download.result()

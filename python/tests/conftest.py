@@ -38,6 +38,11 @@ def torch():
 
 
 @pytest.fixture(scope="session")
+def jax():
+    return pytest.importorskip("jax")
+
+
+@pytest.fixture(scope="session")
 def cupy():
     return pytest.importorskip("cupy")
 

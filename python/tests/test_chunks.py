@@ -75,7 +75,7 @@ def test_out_may_be_another_mapping_of_an_inputs_file(tmp_path, halo, step):
     source, out = (np.load(tmp_path / "x.npy", mmap_mode=mode) for mode in ("r", "r+"))
     map_chunks(above, source, out=out[::step], halo=halo, chunk=1)
     assert_same(out[::step][1:], above(x)[1:])
-    assert not _overlap.may_share(source[:9], out[9:]) and _overlap.coincide(source[9:], out[9:])
+    assert _overlap.sharing([source[:9], source[9:]], [out[9:]]) == [(1, 2, True)]
 
 
 def test_arithmetic_without_using_gets_a_hint():

@@ -88,3 +88,10 @@ def test_streams_and_events():
 def test_settings_apply_to_the_default_device():
     code = "print(gpuferry.Device(workers=1), gpuferry.Device() is gpuferry.get_device())"
     assert run_alone(code, GPUFERRY_DEVICE="cpu") == ("cpu True\n", "")
+
+
+def test_equal_devices_are_unpickled_once_and_sizes_may_be_floats():
+    own = gpuferry.Device("cpu", workers=2, pinned_budget=1e9 + 1)
+    assert own.memory_stats().pinned_budget == 1_000_000_001
+    assert all(pickle.loads(pickle.dumps(own)) is own for _ in range(40))
+    assert gpuferry.pinned_empty(1e3, device=own).shape == (1000,)

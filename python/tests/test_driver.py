@@ -284,3 +284,14 @@ def test_a_forked_child_is_refused_the_driver(drivers):
             os.wait()
     """
     assert "spawn" in run_alone(code, **drivers["12.0"])[0]
+
+
+def test_a_driver_that_another_library_started_before_a_fork_is_no_missing_gpu(drivers):
+    code = """
+        import ctypes, pytest
+        ctypes.CDLL("libcuda.so.1")
+        with pytest.raises(gpuferry.ForkError, match="spawn"):
+            gpuferry.to_device(np.ones(1))
+        assert gpuferry.device_count() == 0
+    """
+    run_alone(code, **drivers["12.0"] | {"FAKE_INIT": "3", "GPUFERRY_DEVICE": "auto"})

@@ -3,6 +3,7 @@
 import sys
 import warnings
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -76,18 +77,46 @@ def test_bfloat16_keeps_its_bits(torch):
     assert torch.equal(to_device(to_host(d), using="torch"), d)
 
 
-def test_bfloat16_is_numpys_with_ml_dtypes():
-    x = np.arange(9).astype(pytest.importorskip("ml_dtypes").bfloat16)[::2]
-    assert_same(to_host(to_device(x)), x)
+def test_bfloat16_is_that_of_ml_dtypes_even_if_it_was_saved_as_its_bits():
+    x = np.arange(9).astype(ml_dtypes.bfloat16)[::2]
+    bits = x.copy().view([("bfloat16", "u2")])
+    for result in to_host(to_device(x)), to_host(to_device(bits)), to_host(bits, out=x * x):
+        assert_same(result, x)
 
 
-def test_without_ml_dtypes_it_is_a_record_of_bits():
+def test_without_ml_dtypes_it_is_refused_rather_than_cast_to_nonsense():
     run_alone("""
-        import sys
+        import pytest, sys
         sys.modules["ml_dtypes"] = None
-        x = np.arange(9, dtype="u2").view([("bfloat16", "u2")])
-        assert gpuferry.to_host(gpuferry.to_device(x)).tobytes() == x.tobytes()
+        with pytest.raises(gpuferry.LibraryError, match="ml_dtypes; install"):
+            gpuferry.pinned_empty(4, "bfloat16")
     """)
+
+
+def test_a_pinned_array_takes_pytorchs_types(torch):
+    types = [gpuferry.pinned_empty(4, each).dtype for each in (torch.bfloat16, torch.int16)]
+    assert types == [ml_dtypes.bfloat16, np.int16]
+
+
+@pytest.mark.cpu
+def test_jaxs_arrays_are_committed_as_by_device_put_and_sharded_ones_are_told_apart(jax):
+    run_alone("""
+        import jax, pytest
+        jax.config.update("jax_num_cpu_devices", 2)
+        x, mesh = np.arange(8, dtype="f4"), jax.sharding.Mesh(jax.devices(), "i")
+        sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.sharding.PartitionSpec("i")))
+        ours = gpuferry.to_device(x, using="jax")
+        [(passed, fetched)] = gpuferry.prefetch([(sharded, x)], using="jax")
+        assert passed is sharded and (ours + sharded + fetched == 3 * x).all()
+        assert gpuferry.to_device(x, using="jax", device=jax.devices()[0]).committed
+        for call in gpuferry.to_device, gpuferry.to_host:
+            with pytest.raises(gpuferry.ExportError, match="device_get"):
+                call(sharded)
+    """)
+
+
+def test_a_jax_array_on_the_default_device_is_uncommitted(jax):
+    assert not to_device(whole(3), using="jax").committed
 
 
 def test_tensors_with_gradients_and_lazy_bits(torch):

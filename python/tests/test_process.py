@@ -128,3 +128,57 @@ def test_ctrl_c_ends_the_wait_for_a_stalled_stream(torch):
         gpuferry.to_host(d)
     assert not end.query()
     assert (gpuferry.to_host(d) == 1).all()
+
+
+def test_a_child_gets_a_copy_of_live_results_and_of_no_other_pinned_memory():
+    run_alone("""
+        import ctypes, os
+
+        def is_left_out(address):
+            for line in open("/proc/self/smaps"):
+                first = line.split()[0]
+                if not first.endswith(":"):
+                    start, end = (int(each, 16) for each in first.split("-"))
+                elif first == "VmFlags:" and start <= address < end:
+                    return "dc" in line.split()
+
+        x = np.arange(1, 1 << 20)
+        d = gpuferry.to_device(x)
+        (live, idle, held), small = gpuferry.to_host([d] * 3), gpuferry.pinned_empty(3)
+        dropped, small[:] = [idle.ctypes.data, held.ctypes.data], 7
+        del idle
+        d.device._record_deferred(1, 0)
+        del held
+        # Then no kernel moves the parent off the device's pages. gVisor doesn't tell.
+        assert os.uname().release == "4.4.0" or all(map(is_left_out, [live.ctypes.data, *dropped]))
+        reader, writer = os.pipe()
+        if os.fork() == 0:
+            os.read(reader, 1)
+            assert not any(any(ctypes.string_at(address, 4096)) for address in dropped)
+            if os.fork() != 0:
+                assert os.wait()[1] == 0
+            assert (live == x).all() and (small == 7).all()
+            live[:] = 0
+        else:
+            live += 1
+            os.write(writer, b"x")
+            assert os.wait()[1] == 0
+            assert (gpuferry.to_host(gpuferry.to_device(live)) == x + 1).all()
+            assert (gpuferry.to_host(gpuferry.to_device(x + 2), out=live) == x + 2).all()
+    """)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("start", ["torch.ones(1).cuda()", "cupy.ones(1)"])
+def test_a_child_is_told_to_spawn_if_only_another_library_had_used_the_gpu(torch, cupy, start):
+    code = f"""
+        import os, pytest, {start.split(".")[0]}
+        {start}
+        if os.fork() == 0:
+            with pytest.raises(gpuferry.ForkError, match="spawn"):
+                gpuferry.to_device(np.ones(1))
+            assert gpuferry.device_count() == 0
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    run_alone(code, GPUFERRY_DEVICE="auto")

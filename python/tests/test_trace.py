@@ -124,3 +124,21 @@ def test_a_forked_child_leaves_the_block_quietly(tmp_path):
                 sys.exit(7)
             assert os.wait()[1] == 7 << 8 and not os.listdir({str(tmp_path)!r})
     """)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("first", ["", "work()"])
+def test_the_variable_in_a_forked_pool_gives_a_warning_and_no_empty_file(tmp_path, first):
+    code = f"""
+        import multiprocessing
+
+        def work():
+            gpuferry.to_device(np.ones(9))
+
+        {first}
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(work)
+    """
+    _, errors = run_alone(code, GPUFERRY_TRACE=str(tmp_path / "t-%p.json"))
+    assert errors.count("GPUFERRY_TRACE saves nothing") == 1
+    assert [each.stat().st_size > 0 for each in tmp_path.iterdir()] == [True] * bool(first)

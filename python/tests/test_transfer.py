@@ -1,9 +1,6 @@
 """`to_device` and `to_host` move every kind of host array exactly."""
 
 import array
-import collections
-import dataclasses
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -100,44 +97,6 @@ def test_files_buffers_and_scalars(tmp_path):
     assert to_host(to_device(b"abc"), out=bytearray(3)) == b"abc"
 
 
-def test_pytrees_keep_their_types():
-    point = collections.namedtuple("Point", "x y")
-    lists = collections.defaultdict(list, k=[np.ones(1)])
-    tree = {
-        "a": (point(np.arange(2), np.arange(3)), []),
-        "b": lists,
-        "c": collections.UserDict(u=np.arange(4)),
-        "d": types.MappingProxyType({"m": np.arange(5)}),
-    }
-    on_device = to_device(tree)
-    assert type(on_device["a"][0].y) is gpuferry.DeviceArray
-    assert type(lists["k"][0]) is type(tree["c"]["u"]) is np.ndarray
-    back = to_host(on_device)
-    assert (type(back["a"][0]), back["a"][1], back["b"].default_factory) == (point, [], list)
-    assert type(back["c"]) is collections.UserDict
-    assert [len(x) for x in (*back["a"][0], back["c"]["u"], back["d"]["m"])] == [2, 3, 4, 5]
-
-
-def test_a_dict_whose_keys_are_its_attributes():
-    batch = type("Batch", (dict,), {})(x=np.ones(1))
-    batch.__dict__ = batch
-    assert type(to_device(batch).x) is gpuferry.DeviceArray
-
-
-def test_a_dataclass_is_a_pytree():
-    frame = dataclasses.make_dataclass("Frame", ["pixels", "masks"], frozen=True, slots=True)
-    source, out = frame(np.ones(2), [np.arange(3)]), frame(np.zeros(2), [np.zeros(3, int)])
-    on_device = to_device(source)
-    assert (type(on_device), type(on_device.masks[0])) == (frame, gpuferry.DeviceArray)
-    assert to_host(on_device, out=out).masks[0].tolist() == source.masks[0].tolist() == [0, 1, 2]
-
-
-def test_a_dict_of_outs_is_matched_by_key():
-    out = {"b": np.zeros(2), "a": np.zeros(2)}
-    to_host(to_device({"a": np.ones(2), "b": np.full(2, 2.0)}), out=out)
-    assert (out["a"].tolist(), out["b"].tolist()) == ([1, 1], [2, 2])
-
-
 def test_a_host_array_among_device_arrays_is_copied():
     x = np.arange(3)
     back = to_host([x, to_device(x)])
@@ -156,7 +115,7 @@ def test_threads_copy_at_once():
 
 
 @pytest.mark.parametrize("count", [64, 700])
-def test_many_small_results_are_writable_arrays_that_keep_little_alive(count):
+def test_many_small_results_are_writable_arrays_that_own_their_memory(count):
     shapes = [(), (0, 3), (7,), (100, 300), (300_000,)]
     arrays = [
         random(shapes[at % (5 if at < 9 else 4)], ["u1", ">f4", "c8"][at % 3], at)
@@ -167,5 +126,4 @@ def test_many_small_results_are_writable_arrays_that_keep_little_alive(count):
         assert_same(result, expected)
         assert result.flags.writeable and result.flags.aligned and result.flags.c_contiguous
         result[...] = 0
-    kept = results[2].base
-    assert kept is None if count == 64 else kept.nbytes < 9 * MIB
+    assert all(each.flags.owndata for each in results[9:])

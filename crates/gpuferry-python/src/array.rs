@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpuferry::{DeviceBuffer, RawArray};
-use numpy::PyArrayDescr;
+use numpy::{PyArrayDescr, PyArrayDescrMethods};
 use pyo3::exceptions::{PyAttributeError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -13,6 +13,10 @@ use crate::device::Device;
 use crate::dlpack;
 use crate::error::Result;
 use crate::process::Local;
+
+const CUDA_INTERFACE: &str = "__cuda_array_interface__";
+/// NumPy numbers other packages' types from here.
+const FIRST_USER_TYPE: i32 = 256;
 
 /// An allocation that one array or several lie in. Its drop needs no interpreter.
 pub(crate) struct Storage {
@@ -43,7 +47,8 @@ impl Drop for Storage {
     }
 }
 
-/// A contiguous array on a device, from `to_device`, whose bytes have arrived.
+/// An array on a device, from `to_device`, whose bytes have arrived. It has no gaps, and is in row-major
+/// order unless you asked for `order="K"`.
 ///
 /// Other libraries share its memory through DLPack or `__cuda_array_interface__`, as in
 /// `torch.from_dlpack(array)` or `cupy.asarray(array)`. It has no arithmetic of its own.
@@ -73,6 +78,25 @@ impl DeviceArray {
             (like.packed_on_device(storage.address + offset), device.clone_ref(dtype.py()));
         Self { storage, elements, dtype: dtype.unbind(), device }
     }
+
+    /// The same memory in another order.
+    pub(crate) fn with_elements(&self, py: Python<'_>, elements: RawArray) -> Self {
+        let (dtype, device) = (self.dtype.clone_ref(py), self.device.clone_ref(py));
+        Self { storage: self.storage.clone(), elements, dtype, device }
+    }
+
+    /// Why it has no `__cuda_array_interface__`, which could only call an unknown type raw bytes.
+    fn lack_of_interface(&self, py: Python<'_>) -> Option<PyErr> {
+        let dtype = self.dtype.bind(py);
+        let which = match self.device.get().ordinal {
+            None => "on the CPU device".into(),
+            Some(_) if dtype.num() >= FIRST_USER_TYPE => format!("of {dtype}"),
+            Some(_) => return None,
+        };
+        Some(PyAttributeError::new_err(format!(
+            "an array {which} has no {CUDA_INTERFACE}; use DLPack"
+        )))
+    }
 }
 
 #[pymethods]
@@ -81,6 +105,12 @@ impl DeviceArray {
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         PyTuple::new(py, self.elements.shape())
+    }
+
+    /// The distance in bytes between neighbours along each axis.
+    #[getter]
+    fn strides<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.elements.byte_strides())
     }
 
     /// The number of axes.
@@ -141,7 +171,11 @@ impl DeviceArray {
         py.None()
     }
 
-    fn __getattr__(&self, name: &str) -> PyResult<()> {
+    fn __getattr__(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        (name == CUDA_INTERFACE)
+            .then(|| self.lack_of_interface(py))
+            .flatten()
+            .map_or(Ok(()), Err)?;
         Err(PyAttributeError::new_err(format!(
             "a DeviceArray has no attribute '{name}'; ask for your library's arrays, as with using=\"torch\""
         )))
@@ -176,18 +210,17 @@ impl DeviceArray {
         )
     }
 
-    /// Version 3 of Numba's protocol. An array on the CPU device lacks it.
+    /// Version 3 of Numba's protocol. An array on the CPU device lacks it, as does one of a type that
+    /// NumPy lacks.
     #[getter]
     fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
-        if self.device.get().ordinal.is_none() {
-            let message = "an array on the CPU device has no __cuda_array_interface__; use DLPack";
-            return Err(PyAttributeError::new_err(message).into());
-        }
+        self.lack_of_interface(py).map_or(Ok(()), Err)?;
+        let is_row_major = self.elements == self.elements.packed_on_device(self.elements.address());
         let interface = PyDict::new(py);
         interface.set_item("version", 3)?;
         interface.set_item("typestr", self.dtype.getattr(py, "str")?)?;
         interface.set_item("shape", self.shape(py)?)?;
-        interface.set_item("strides", py.None())?;
+        interface.set_item("strides", (!is_row_major).then(|| self.strides(py)).transpose()?)?;
         interface.set_item("stream", py.None())?;
         interface
             .set_item("data", (if self.nbytes() == 0 { 0 } else { self._export()? }, false))?;

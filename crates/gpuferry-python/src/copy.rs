@@ -4,7 +4,7 @@
 use gpuferry::Batch;
 use pyo3::prelude::*;
 
-use crate::error::{Result, bad_argument};
+use crate::error::{Result, at_index, bad_argument};
 use crate::job::{self, Job};
 use crate::operand::{Operand, buffers_of, elements_of};
 use crate::stream::Stream;
@@ -21,10 +21,11 @@ unsafe fn batch_of<'a>(
         return Err(bad_argument("each source needs one destination".into()));
     }
     let mut batch = stream.inner()?.batch();
-    for (source, destination) in sources.iter().zip(destinations) {
-        let (source, destination) = (elements_of(source)?, elements_of(destination)?);
+    for (index, (source, array)) in sources.iter().zip(destinations).enumerate() {
+        let (source, destination) = (elements_of(source)?, elements_of(array)?);
         // SAFETY: the caller's promise, and the package's checks.
-        unsafe { batch.copy(&source, &destination) }?;
+        unsafe { batch.copy(&source, &destination) }
+            .map_err(|error| at_index(array.py(), error, index))?;
     }
     Ok(if are_fresh { batch.into_fresh_pages() } else { batch })
 }

@@ -8,6 +8,7 @@ use pyo3::types::{IntoPyDict, PyDict, PyString};
 
 use crate::error::Result;
 use crate::event::{Event, wait_for};
+use crate::interpreter::call;
 use crate::process::Local;
 
 /// The base of `gpuferry.Device`.
@@ -71,7 +72,12 @@ impl Device {
     }
 
     fn _trace_call<'py>(&self, name: &str, body: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
-        Ok(self.inner()?.trace_call(name, || body.call0())?)
+        Ok(self.inner()?.trace_call(name, || call(body, ()))?)
+    }
+
+    /// In a forked child it is False.
+    fn _is_in_green_context(&self) -> bool {
+        self.inner().is_ok_and(gpuferry::Device::is_in_green_context)
     }
 
     fn _trim(&self, py: Python<'_>) -> Result<()> {

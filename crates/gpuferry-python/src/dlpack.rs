@@ -9,6 +9,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::error::{Failure, Result};
+use crate::interpreter::call;
 use crate::package::package;
 use crate::view::View;
 
@@ -214,7 +215,7 @@ pub(crate) fn import_dlpack(capsule: &Bound<'_, PyAny>) -> Result<View> {
         (0..tensor.ndim as isize).map(move |axis| unsafe { numbers.offset(axis).read() })
     };
     let (py, element) = (capsule.py(), (tensor.code, tensor.bits, tensor.lanes));
-    let dtype = package(py)?.dlpack_dtype.bind(py).call1(element)?;
+    let dtype = call(package(py)?.dlpack_dtype.bind(py), element)?;
     let in_bytes = |stride: i64| stride.saturating_mul(i64::from(tensor.bits / 8)) as isize;
     let strides =
         (!tensor.strides.is_null()).then(|| per_axis(tensor.strides).map(in_bytes).collect());

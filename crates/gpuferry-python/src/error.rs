@@ -41,6 +41,17 @@ impl From<Error> for Failure {
             Error::NoGpu { .. } | Error::NoSuchDevice { .. } => {
                 Self::Named("NoDeviceError", message)
             }
+            Error::InvalidArgument { what: "stream", .. }
+            | Error::WrongDevice { what: "stream", .. } => bad_argument(
+                "this is no stream of the device that the copy is for; give a gpuferry, PyTorch or CuPy stream of that device".into(),
+            ),
+            Error::InvalidArgument { what: "device pointer", .. } => bad_argument(
+                "an array is not in the memory of the device that the copy is for; choose its GPU, and check that its storage has not been freed".into(),
+            ),
+            Error::WrongThread { .. } => Self::Named(
+                "DeviceError",
+                "this per-thread default stream belongs to another thread; use a gpuferry.Stream".into(),
+            ),
             Error::InvalidArgument { .. }
             | Error::InvalidLayout { .. }
             | Error::ShapeMismatch { .. }
@@ -72,8 +83,15 @@ pub(crate) fn bad_argument(message: String) -> Failure {
     Failure::Named("ArgumentError", message)
 }
 
+/// An error about one of several arrays, which the package names by its path.
+#[cold]
+pub(crate) fn at_index(py: Python<'_>, error: Error, index: usize) -> Failure {
+    let error = PyErr::from(Failure::from(error));
+    error.value(py).setattr("_index", index).err().unwrap_or(error).into()
+}
+
 pub(crate) fn forked() -> Failure {
-    let message = "the device was opened before this process was forked; start processes with the `spawn` method, or move the data in the parent";
+    let message = "the device was in use before this process was forked; start processes with the `spawn` method, or move the data in the parent";
     Failure::Named("ForkError", message.into())
 }
 

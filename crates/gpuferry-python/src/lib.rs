@@ -7,6 +7,7 @@ mod device;
 mod dlpack;
 mod error;
 mod event;
+mod interpreter;
 mod job;
 mod operand;
 mod package;
@@ -31,13 +32,13 @@ mod _native {
         dlpack::import_dlpack,
         event::Event,
         job::{CompletionQueue, Job},
-        operand::rows_of,
+        operand::{place_of, rows_of, transposed},
         package::configure,
         pinned::PinnedMemory,
         pipeline::{fits_pipeline, run_pipeline},
         results::small_results,
         stream::Stream,
-        trace::{Recording, Trace},
+        trace::{Recording, Trace, has_trace_file},
         upload::{duplicate, queue_duplicates, start_upload, upload},
         view::View,
     };

@@ -38,11 +38,14 @@ impl PinnedMemory {
         shared: bool,
     ) -> Result<Self> {
         let device = device.inner()?;
-        let buffer = py.detach(|| match zeroed {
+        let mut buffer = py.detach(|| match zeroed {
             true => device.pinned_zeros(bytes),
             // SAFETY: the package hands such an array out only once it has filled it.
             false => unsafe { device.pinned_unwritten(bytes) },
         })?;
+        if !shared {
+            buffer.skip_at_fork();
+        }
         Ok(Self::of(buffer, shared.then_some(device)))
     }
 
@@ -67,7 +70,8 @@ impl PinnedMemory {
 
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
-        if let Some((buffer, Some(device))) = self.buffer.take() {
+        if let Some((mut buffer, Some(device))) = self.buffer.take() {
+            buffer.skip_at_fork();
             device.defer_drop(buffer, self.bytes);
         }
     }

@@ -3,7 +3,8 @@
 use gpuferry::{Chunk, Layout, Pipeline, Priority};
 use pyo3::prelude::*;
 
-use crate::error::{Result, bad_argument, carrying_exceptions};
+use crate::error::{Result, carrying_exceptions};
+use crate::interpreter::call;
 use crate::operand::{Operand, elements_of};
 use crate::stream::Stream;
 
@@ -14,19 +15,6 @@ pub(crate) const DEPTH: usize = 8;
 #[pyfunction]
 pub(crate) fn fits_pipeline(array: Operand<'_>) -> Result<bool> {
     Ok(Layout::of_raw(&*elements_of(&array)?).is_ok())
-}
-
-/// The layout of a host array's bytes, and the memory that it goes over. The library takes only
-/// addresses from that, and never touches a gap.
-fn memory_of(array: &Operand<'_>) -> Result<(Layout<u8>, *mut [u8])> {
-    let elements = elements_of(array)?;
-    if elements.is_on_device() {
-        return Err(bad_argument(format!("{array} is no host array")));
-    }
-    let (layout, start) = Layout::of_raw(&elements)?;
-    // An empty array may have no address.
-    let start = std::ptr::with_exposed_provenance_mut(start.max(1));
-    Ok((layout, std::ptr::slice_from_raw_parts_mut(start, layout.required_bytes())))
 }
 
 /// Takes the rows from `rows.0` to the end, which is `rows.1`, through `step`. That gets a chunk's
@@ -51,16 +39,15 @@ pub(crate) fn run_pipeline(
         pipeline = pipeline.chunk_rows(rows);
     }
     for input in &inputs {
-        let (layout, memory) = memory_of(input)?;
-        // SAFETY: the array is referenced for the call.
-        pipeline = pipeline.input(layout.over(unsafe { &*memory }));
+        let elements = elements_of(input)?;
+        // SAFETY: the array is referenced for the call, and the package has checked that it shares
+        // elements with an output only row for row, and with no halo.
+        pipeline = unsafe { pipeline.raw_input(&elements) };
     }
     for output in &outputs {
-        let (layout, memory) = memory_of(output)?;
-        // SAFETY: so is this, and the package has checked that it is writable. It shares elements with
-        // an input only row for row, and a chunk comes down after it went up. The pipeline keeps only
-        // the addresses of these slices, so no two that overlap are ever in use at once.
-        pipeline = pipeline.output(layout.over(unsafe { &mut *memory }));
+        let elements = elements_of(output)?;
+        // SAFETY: likewise, and it is writable and apart from the other outputs.
+        pipeline = unsafe { pipeline.raw_output(&elements) };
     }
 
     let counts = [inputs.len(), outputs.len()];
@@ -70,7 +57,7 @@ pub(crate) fn run_pipeline(
             let written = (0..counts[1]).map(|index| raw.write(chunk.output::<u8>(index)?));
             let addresses = read.chain(written).collect::<gpuferry::Result<Vec<_>>>()?;
             let arguments = (chunk.rows(), chunk.halo_before(), chunk.halo_after(), addresses);
-            Python::attach(|py| step.call1(py, arguments).map(drop)).map_err(carry)
+            Python::attach(|py| call(step.bind(py), arguments).map(drop)).map_err(carry)
         })
     };
     py.detach(|| carrying_exceptions(|carry| pipeline.run(|chunk| compute(chunk, carry)))).map(drop)

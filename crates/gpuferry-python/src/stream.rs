@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use crate::device::Device;
 use crate::error::Result;
 use crate::event::Event;
+use crate::interpreter::call;
 use crate::process::Local;
 
 /// The base of `gpuferry.Stream`, and by itself another library's stream.
@@ -15,6 +16,8 @@ pub(crate) struct Stream {
     /// The device that it runs on.
     #[pyo3(get)]
     pub(crate) device: Py<Device>,
+    /// What keeps another library's stream live. It is dropped after `inner`.
+    _owner: Option<Py<PyAny>>,
 }
 
 impl Stream {
@@ -32,17 +35,18 @@ impl Stream {
         let builder =
             name.into_iter().fold(device.get().inner()?.stream_builder(), StreamBuilder::name);
         let inner = builder.priority(level.map_or(Priority::High, Priority::Level)).build()?;
-        Ok(Self { inner: Local::new(inner), device })
+        Ok(Self { inner: Local::new(inner), device, _owner: None })
     }
 
-    /// The caller keeps the handle live for as long as it uses the result.
+    /// The handle is live for as long as `owner` is, or else as the caller uses the result.
     #[staticmethod]
-    fn _borrow(device: Py<Device>, handle: usize) -> Result<Self> {
+    #[pyo3(signature = (device, handle, owner = None))]
+    fn _borrow(device: Py<Device>, handle: usize, owner: Option<Py<PyAny>>) -> Result<Self> {
         let raw = std::ptr::with_exposed_provenance_mut(handle);
-        // SAFETY: the package borrows a stream only for a call that was given it, or in which it is
-        // another library's current one.
+        // SAFETY: the package gives the owner of a stream that a user's code could free meanwhile. Any
+        // other it borrows only for a call that was given it, or in which it is a library's current one.
         let inner = unsafe { device.get().inner()?.foreign_stream(raw) }?;
-        Ok(Self { inner: Local::new(inner), device })
+        Ok(Self { inner: Local::new(inner), device, _owner: owner })
     }
 
     /// The `cudaStream_t`, as an integer. It is valid while this object lives.
@@ -80,7 +84,7 @@ impl Stream {
 
     /// Calls `body`, and has a trace count what it queues here as a kernel.
     fn _run<'py>(&self, body: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
-        Ok(self.inner()?.with_raw(|_| Ok(body.call0()))??)
+        Ok(self.inner()?.with_raw(|_| Ok(call(body, ())))??)
     }
 
     /// Marks the point after its work so far.

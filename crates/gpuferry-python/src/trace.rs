@@ -119,3 +119,9 @@ impl Trace {
         Ok(py.detach(|| self.0.save(path))?)
     }
 }
+
+/// Whether `GPUFERRY_TRACE` names one.
+#[pyfunction]
+pub(crate) fn has_trace_file() -> Result<bool> {
+    Ok(gpuferry::trace::path_from_env()?.is_some())
+}
