@@ -88,6 +88,8 @@ def on_host(array: Any, writing: bool = False) -> Host | None:
         return _tensors.as_numpy(array, writing) if array.is_cpu else None
     if isinstance(array, DeviceArray) or _is_instance(array, "cupy", "ndarray"):
         return None
+    if type(array).__name__ == "PRNGKeyArray":
+        raise ArrayTypeError("can't move JAX's random keys; move their jax.random.key_data")
     with _exporting(array):
         if hasattr(array, "__dlpack_device__"):
             if array.__dlpack_device__()[0] not in (_CPU, _PINNED):

@@ -170,16 +170,21 @@ class Allocating(Library, abc.ABC):
     def adopt(self, arrays: list[DeviceArray]) -> list[Any]:
         if len(arrays) <= _MOST_APART:
             return self.copies(arrays)
-        blocks: dict[int, Any] = {}
-        cutters: dict[tuple[int, Dtype], Cutter] = {}
-        results = []
-        for array in arrays:
+        # A block for each type, since PyTorch can't save a storage that holds several.
+        groups: dict[tuple[int, Dtype], list[tuple[int, int, Shape]]] = collections.defaultdict(
+            list
+        )
+        for position, array in enumerate(arrays):
             address, offset, shape, dtype = array._place
-            if (address, dtype) not in cutters:
-                if address not in blocks:
-                    [blocks[address]] = self.copies([array._allocation()])
-                cutters[address, dtype] = self.cutter(blocks[address], dtype)
-            results.append(cutters[address, dtype](offset, shape))
+            groups[address, dtype].append((offset, position, shape))
+        results: list[Any] = [None] * len(arrays)
+        for (_, dtype), members in groups.items():
+            start, last = min(members)[0], max(members)[0]
+            end = last + max(arrays[at].nbytes for offset, at, _ in members if offset == last)
+            [block] = self.copies([arrays[members[0][1]]._allocation(start, end)])
+            cut = self.cutter(block, dtype)
+            for offset, position, shape in members:
+                results[position] = cut(offset - start, shape)
         return results
 
     def copies(self, views: Sequence[View | DeviceArray]) -> list[Any]:

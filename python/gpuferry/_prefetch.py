@@ -87,6 +87,8 @@ class _Progress:
     # The source's state after the last batch that was given out, if that is noted.
     state: Any = None
     read_ahead: int = 0
+    # Whether the source has been given another state since.
+    is_outdated: bool = False
 
 
 class Prefetcher:
@@ -167,6 +169,7 @@ class Prefetcher:
         else:
             if self._begun is not None:
                 self._begun.go_on_with(None)
+            self._progress.is_outdated = self._begun is None and self._progress.read_ahead > 0
             self._begun, self._progress = None, _Progress()
         self._progress.state, self._progress.read_ahead = None, 0
         return self._feed.source.load_state_dict(*arguments, **keywords)
@@ -238,6 +241,8 @@ class _Pass:
             raise ForkError("this loop began before the process was forked; use `spawn`")
         if self._is_busy:
             raise ArgumentError(_BUSY)
+        if self._progress.is_outdated:
+            raise ArgumentError("this loop had read ahead before load_state_dict; begin a new one")
         self._is_busy = True
         try:
             self._feed.library.device._reclaim()

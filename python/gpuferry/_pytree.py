@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from gpuferry import _arrays, _containers
+from gpuferry import _arrays, _builders, _containers
 from gpuferry._arrays import ARRAY_TYPES
 from gpuferry._containers import Builder, Contents
 from gpuferry._errors import ArgumentError, ArrayTypeError, Error
@@ -175,7 +175,7 @@ def _take_apart(tree: Any, arrays: list[Any], path: _Path, within: set[int]) -> 
         replaced = [at for at in replaced if children[at] is not contents.children[at]]
         if len(arrays) == count and contents.unflatten is not None:
             return tree
-    if (build := _containers.builder_of(tree, contents, replaced)) is None:
+    if (build := _builders.builder_of(tree, contents, replaced)) is None:
         return tree
     return _Node(type(tree), contents.keys, contents.are_attributes, children, build)
 
@@ -213,7 +213,7 @@ def _with_leaves(node: Any, out: Any) -> Any:
     for at, (key, child) in enumerate(zip(contents.keys, contents.children, strict=True)):
         if (new := _with_leaves(sources[key], child)) is not child:
             changes[at] = new
-    return _containers.updated(out, contents, changes) if changes else out
+    return _builders.updated(out, contents, changes) if changes else out
 
 
 def _difference(node: Any, out: Any, contents: Contents | None) -> str:

@@ -105,6 +105,7 @@ CUresult cuCtxGetCurrent(CUcontext* context) ALWAYS(*context = contexts ? (void*
 CUresult cuCtxPushCurrent(CUcontext context) ALWAYS(contexts++)
 CUresult cuCtxPopCurrent(CUcontext* context) ALWAYS(NEEDS_CONTEXT contexts--)
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) ALWAYS()
+CUresult cuCtxGetDevice(CUdevice* device) ALWAYS(*device = 0)
 CUresult cuCtxSynchronize(void) DOES()
 CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) DOES(*least = 0, *greatest = -5)
 

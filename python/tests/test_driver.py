@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from rig import MIB, random, run_alone, run_command
+from test_process import FORK_BESIDE_RESULTS
 
 HERE = Path(__file__).parent
 NVIDIA = Path(sysconfig.get_path("purelib"), "nvidia")
@@ -295,3 +296,7 @@ def test_a_driver_that_another_library_started_before_a_fork_is_no_missing_gpu(d
         assert gpuferry.device_count() == 0
     """
     run_alone(code, **drivers["12.0"] | {"FAKE_INIT": "3", "GPUFERRY_DEVICE": "auto"})
+
+
+def test_a_fork_copies_live_results_and_no_other_pinned_memory(drivers):
+    run_alone(FORK_BESIDE_RESULTS, **drivers["12.0"])

@@ -189,3 +189,13 @@ def test_a_loaders_forked_workers_read_earlier_results(torch):
     to_host(to_device(x + 1))
     loader = torch.utils.data.DataLoader(result, 2, num_workers=2, multiprocessing_context="fork")
     assert_same(np.concatenate(to_host(list(prefetch(loader, using="torch")))), x)
+
+
+def test_a_loop_that_had_read_ahead_of_a_loaded_state_does_not_go_on():
+    batches = prefetch(Resumable())
+    loop = iter(batches)
+    next(loop)
+    batches.load_state_dict({"next": 4})
+    with pytest.raises(ArgumentError, match="begin a new one"):
+        next(loop)
+    assert numbers(batches) == [4, 5]

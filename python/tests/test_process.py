@@ -130,42 +130,50 @@ def test_ctrl_c_ends_the_wait_for_a_stalled_stream(torch):
     assert (gpuferry.to_host(d) == 1).all()
 
 
-def test_a_child_gets_a_copy_of_live_results_and_of_no_other_pinned_memory():
-    run_alone("""
-        import ctypes, os
+FORK_BESIDE_RESULTS = """
+    import ctypes, os
 
-        def is_left_out(address):
-            for line in open("/proc/self/smaps"):
-                first = line.split()[0]
-                if not first.endswith(":"):
-                    start, end = (int(each, 16) for each in first.split("-"))
-                elif first == "VmFlags:" and start <= address < end:
-                    return "dc" in line.split()
+    def is_left_out(address):
+        for line in open("/proc/self/smaps"):
+            first = line.split()[0]
+            if not first.endswith(":"):
+                start, end = (int(each, 16) for each in first.split("-"))
+            elif first == "VmFlags:" and start <= address < end:
+                return {"dc", "wf"} & set(line.split())
 
-        x = np.arange(1, 1 << 20)
-        d = gpuferry.to_device(x)
-        (live, idle, held), small = gpuferry.to_host([d] * 3), gpuferry.pinned_empty(3)
-        dropped, small[:] = [idle.ctypes.data, held.ctypes.data], 7
-        del idle
-        d.device._record_deferred(1, 0)
-        del held
-        # Then no kernel moves the parent off the device's pages. gVisor doesn't tell.
-        assert os.uname().release == "4.4.0" or all(map(is_left_out, [live.ctypes.data, *dropped]))
-        reader, writer = os.pipe()
-        if os.fork() == 0:
-            os.read(reader, 1)
-            assert not any(any(ctypes.string_at(address, 4096)) for address in dropped)
-            if os.fork() != 0:
-                assert os.wait()[1] == 0
-            assert (live == x).all() and (small == 7).all()
-            live[:] = 0
-        else:
-            live += 1
-            os.write(writer, b"x")
+    x = np.arange(1, 900_000)
+    d = gpuferry.to_device(x)
+    (live, idle, held), small = gpuferry.to_host([d] * 3), gpuferry.pinned_empty(3)
+    dropped, small[:] = [idle.ctypes.data, held.ctypes.data], 7
+    del idle
+    d.device._record_deferred(1, 0)
+    del held
+    # Then no kernel moves the parent off the device's pages. gVisor doesn't tell.
+    assert os.uname().release == "4.4.0" or all(map(is_left_out, [live.ctypes.data, *dropped]))
+    reader, writer = os.pipe()
+    if os.fork() == 0:
+        os.read(reader, 1)
+        assert not any(any(ctypes.string_at(address, 4096)) for address in dropped)
+        # Older kernels can move only what is one mapping.
+        spans = [line.split()[0].split("-") for line in open("/proc/self/maps")]
+        first, last = live.ctypes.data, live.ctypes.data + live.nbytes
+        assert any(int(start, 16) <= first and last <= int(end, 16) for start, end in spans)
+        if os.fork() != 0:
             assert os.wait()[1] == 0
-            assert (gpuferry.to_host(gpuferry.to_device(live)) == x + 1).all()
-            assert (gpuferry.to_host(gpuferry.to_device(x + 2), out=live) == x + 2).all()
-    """)
+        assert (live == x).all() and (small == 7).all()
+        live[:] = 0
+    else:
+        live += 1
+        os.write(writer, b"x")
+        assert os.wait()[1] == 0
+        assert (gpuferry.to_host(gpuferry.to_device(live)) == x + 1).all()
+        assert (gpuferry.to_host(gpuferry.to_device(x + 2), out=live) == x + 2).all()
+"""
+
+
+@pytest.mark.gpu
+def test_a_child_gets_a_copy_of_live_results_and_of_no_other_pinned_memory():
+    run_alone(FORK_BESIDE_RESULTS)
 
 
 @pytest.mark.gpu

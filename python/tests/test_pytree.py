@@ -266,6 +266,7 @@ class Registered:
 
 def check_is_understood(kind):
     source = tagged(kind(X.astype("f4"), "name"), "tag")
+    source._cache = source.array
     for moved in to_device([source])[0], next(prefetch([source])):
         assert (type(moved), type(moved.array), moved.name, moved.tag) == (
             kind,
@@ -274,6 +275,7 @@ def check_is_understood(kind):
             "tag",
         )
         assert_same(to_host(moved).array, source.array)
+        assert not hasattr(moved, "_cache")
     out = kind(np.zeros(6, "f4"), "name")
     assert_same(to_host(moved, out=out).array, source.array)
 
@@ -296,6 +298,15 @@ def test_a_type_that_is_registered_with_jax(jax):
         kind, lambda it: ([it.array], it.name), lambda name, arrays: kind(*arrays, name)
     )
     check_is_understood(kind)
+    with pytest.raises(ArrayTypeError, match="key_data"):
+        to_host([jax.random.key(0)])
+
+
+def test_a_registered_dataclass_keeps_its_static_fields(jax):
+    kind = dataclasses.make_dataclass("State", ["weights", "rate"])
+    jax.tree_util.register_dataclass(kind, data_fields=["weights"], meta_fields=["rate"])
+    moved = to_device(kind(X, np.float32(1)))
+    assert (type(moved), type(moved.weights), type(moved.rate)) == (kind, DeviceArray, np.float32)
 
 
 def test_a_packed_sequence_moves_as_by_its_own_method(torch):
@@ -328,3 +339,42 @@ def test_sparse_and_masked_arrays_stay_with_one_warning(torch):
         assert [type(each["odd"]) for each in batches] == [type(array)] * 3
         [warning] = caught
         assert "batch['odd'] stays" in str(warning.message) and warning.filename == __file__
+
+
+@pytest.mark.parametrize("kind", [TaggedUserDict, Store, Frozen, TaggedDict])
+def test_children_that_are_one_object_stay_apart(kind):
+    moved = to_device(kind("", {"input": X, "label": X}))
+    assert moved["input"] is not moved["label"]
+    out = kind(0, {"x": X * 0, "step": 0, "epoch": 0})
+    result = to_host(kind("", {"x": X, "step": 7, "epoch": 0}), out=out)
+    assert (result["step"], result["epoch"], result.tag) == (7, 0, 0)
+
+
+def test_a_subclass_may_reorder_its_keys_or_index_its_items():
+    backwards = type("Backwards", (dict,), {"__iter__": lambda self: reversed(self.keys())})
+    assert to_host(backwards(a=np.array(1), b=np.array(2))) == {"a": 1, "b": 2}
+    source = tagged(TaggedList("", [X, X]), {"by name": {"first": X}, "names": ["first"]})
+    moved = to_device(source)
+    assert moved.tag["by name"]["first"] is moved[0] and moved.tag["names"] is source.tag["names"]
+    moved = to_device(collections.UserList([X, 1]))
+    assert (type(moved), type(moved[0]), moved[1]) == (collections.UserList, DeviceArray, 1)
+
+
+def test_a_mapping_of_ones_own_may_be_refilled_though_it_holds_no_array():
+    labels = Store("", {})
+
+    def source():
+        for labels["at"] in range(4):
+            yield X, labels
+
+    assert [each["at"] for _, each in prefetch(source())] == [0, 1, 2, 3]
+
+
+def test_a_mapping_that_only_remembers_its_last_value_is_not_taken_to_hold_it():
+    class Remembering(Frozen):
+        def __getitem__(self, key):
+            self.last = X + 1
+            return self.last
+
+    with pytest.warns(gpuferry.PytreeWarning):
+        assert type(to_device(Remembering("", {"x": 0}))["x"]) is DeviceArray

@@ -157,3 +157,12 @@ def test_a_tensor_with_no_memory_of_its_own_says_what_to_move(torch, tmp_path):
         assert gpuferry.to_host(d.to_local()).tolist() == [1] * 4
         torch.distributed.destroy_process_group()
     """)
+
+
+@pytest.mark.parametrize("upload", UPLOADS)
+def test_many_tensors_of_several_types_can_be_saved_again(torch, upload):
+    kinds = [torch.bfloat16, torch.float32, torch.int8]
+    tensors, file = [torch.arange(at % 7).to(kinds[at % 3]) for at in range(100)], io.BytesIO()
+    torch.save(upload(tensors, using="torch"), file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), "cpu")
+    torch.testing.assert_close(loaded, tensors, rtol=0, atol=0)

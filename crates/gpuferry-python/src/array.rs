@@ -150,10 +150,12 @@ impl DeviceArray {
         (start, self.elements.address() - start, self.shape(py)?, &self.dtype).into_pyobject(py)
     }
 
-    /// All bytes of its allocation.
-    fn _allocation(&self, py: Python<'_>) -> Result<Self> {
-        let whole = RawArray::on_device(0, &[self.storage.buffer()?.len()], 1);
-        Ok(Self::new(&self.device, self.storage.clone(), 0, &whole, numpy::dtype::<u8>(py)))
+    /// A range of its allocation's bytes.
+    fn _allocation(&self, py: Python<'_>, start: usize, end: usize) -> Result<Self> {
+        let end = end.min(self.storage.buffer()?.len());
+        let (start, bytes) =
+            (start.min(end), RawArray::on_device(0, &[end.saturating_sub(start)], 1));
+        Ok(Self::new(&self.device, self.storage.clone(), start, &bytes, numpy::dtype::<u8>(py)))
     }
 
     fn __len__(&self) -> PyResult<usize> {

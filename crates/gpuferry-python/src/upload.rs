@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use gpuferry::Batch;
+use numpy::PyArrayDescrMethods;
 use pyo3::prelude::*;
 
 use crate::array::{DeviceArray, Storage};
@@ -25,8 +26,11 @@ unsafe fn copy_to_new<R: Send>(
 ) -> Result<(R, Vec<DeviceArray>)> {
     let dtypes = sources.iter().map(native_dtype_of).collect::<Result<Vec<_>>>()?;
     let (mut elements, inner) = (Vec::with_capacity(sources.len()), stream.inner()?);
-    for source in sources {
-        elements.push(elements_of(source)?.into_owned());
+    // Those of one type lie together, since PyTorch can't save a storage that holds several.
+    let mut order: Vec<_> = (0..sources.len()).collect();
+    order.sort_by_key(|&index| dtypes[index].num());
+    for &index in &order {
+        elements.push(elements_of(&sources[index])?.into_owned());
     }
     let (places, launched) = py.detach(|| {
         let mut batch = inner.batch();
@@ -35,13 +39,14 @@ unsafe fn copy_to_new<R: Send>(
         launch(batch).map(|launched| (places, launched))
     })?;
     let mut storages = BTreeMap::new();
-    let arrays = places.into_iter().zip(elements.iter().zip(dtypes));
-    let arrays = arrays.map(|((buffer, offset), (like, dtype))| {
+    let mut arrays: Vec<_> = sources.iter().map(|_| None).collect();
+    for ((index, like), (buffer, offset)) in order.into_iter().zip(&elements).zip(places) {
         let storage = storages.entry(Arc::as_ptr(&buffer));
-        let storage = storage.or_insert_with(|| Storage::new(inner.device(), buffer));
-        DeviceArray::new(&stream.device, storage.clone(), offset, like, dtype)
-    });
-    Ok((launched, arrays.collect()))
+        let storage = storage.or_insert_with(|| Storage::new(inner.device(), buffer)).clone();
+        arrays[index] =
+            Some(DeviceArray::new(&stream.device, storage, offset, like, dtypes[index].clone()));
+    }
+    Ok((launched, arrays.into_iter().flatten().collect()))
 }
 
 /// Uploads NumPy arrays, without waiting for the stream. Many small ones share their allocations.

@@ -238,6 +238,10 @@ pub(crate) trait Backend: Send + Sync {
     fn host_kind(&self, address: usize, bytes: usize) -> HostKind {
         self.own_host_kind(address, bytes)
     }
+    /// Whether it lies within one pinned range, even one that a fork has left unfit for direct copies.
+    fn is_registered(&self, address: usize, bytes: usize) -> bool {
+        self.host_kind(address, bytes) == HostKind::Pinned
+    }
 
     /// Copies a block that is not empty and is [pitched](Block::is_pitched).
     ///

@@ -21,7 +21,7 @@ pub enum StreamKind {
 
 impl StreamKind {
     pub(crate) fn of(handle: StreamHandle, traits: StreamTraits) -> Self {
-        match handle {
+        match StreamHandle(handle.raw()) {
             StreamHandle::LEGACY => Self::Legacy,
             StreamHandle::PER_THREAD => Self::PerThread,
             _ if traits.blocking => Self::Blocking,

@@ -12,11 +12,11 @@ use std::ptr::with_exposed_provenance_mut as pointer;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
+use memmap2::{Advice, MmapMut};
 use rangemap::{RangeMap, RangeSet};
 
 use super::pages::Pages;
 use super::process;
-use crate::error::Result;
 
 /// The addresses of all such pages, and whether a child needs their contents.
 type Inherited = RangeMap<usize, bool>;
@@ -30,24 +30,19 @@ static CHILDREN: AtomicUsize = AtomicUsize::new(0);
 
 thread_local!(static FORK: Cell<Option<Fork>> = const { Cell::new(None) });
 
-/// Zeroed pages that stay where the device has them, whatever the process forks.
+/// Pages that stay where the device has them, whatever the process forks.
 pub(crate) struct DmaPages(Pages);
 
 impl DmaPages {
-    /// The driver would fault them in one at a time, so `threads` touch them first.
-    pub(crate) fn new(len: usize, threads: usize) -> Result<Self> {
-        let mut pages = Pages::new(len)?;
-        let range = whole_pages(pages.as_ptr().expose_provenance(), len);
-        {
-            let mut inherited = lock();
-            advise(&range, libc::MADV_DONTFORK);
-            inherited.insert(range, false);
-        }
-        pages.touch(threads);
-        Ok(Self(pages))
+    pub(crate) fn new(pages: Pages) -> Self {
+        let (range, mut inherited) =
+            (whole_pages(pages.as_ptr().expose_provenance(), pages.len()), lock());
+        leave_out_of_forks(&range);
+        inherited.insert(range, false);
+        Self(pages)
     }
 
-    pub(crate) fn address(&self) -> usize {
+    fn address(&self) -> usize {
         self.0.as_ptr().expose_provenance()
     }
 }
@@ -90,15 +85,20 @@ fn whole_pages(address: usize, len: usize) -> Range<usize> {
     address..address + len.next_multiple_of(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize)
 }
 
-fn advise(range: &Range<usize>, advice: c_int) {
+/// Wiping keeps the child's addresses from other fork handlers, but gVisor doesn't know it.
+fn leave_out_of_forks(range: &Range<usize>) {
+    let _ = advise(range, libc::MADV_WIPEONFORK) || advise(range, libc::MADV_DONTFORK);
+}
+
+fn advise(range: &Range<usize>, advice: c_int) -> bool {
     // SAFETY: advice about forks changes neither contents nor permissions in this process.
-    unsafe { libc::madvise(pointer(range.start), range.len(), advice) };
+    unsafe { libc::madvise(pointer(range.start), range.len(), advice) == 0 }
 }
 
 struct Fork {
     inherited: MutexGuard<'static, Inherited>,
     /// The child's pages for each run of adjacent ones. With no room for those, the kernel has to do.
-    replacements: Vec<(Range<usize>, Option<Pages>)>,
+    replacements: Vec<(Range<usize>, Option<MmapMut>)>,
 }
 
 extern "C" fn before_fork() {
@@ -106,12 +106,15 @@ extern "C" fn before_fork() {
     let inherited = lock();
     let runs: RangeSet<usize> = inherited.iter().map(|(range, _)| range.clone()).collect();
     let replace = |run: Range<usize>| {
-        let Ok(copy) = Pages::new(run.len()) else {
+        let Ok(mut copy) = MmapMut::map_anon(run.len()) else {
+            advise(&run, libc::MADV_KEEPONFORK);
             advise(&run, libc::MADV_DOFORK);
             return (run, None);
         };
+        // Advice for a part would split the mapping, and before Linux 6.17 `mremap` moves only one.
+        let _ = copy.advise(Advice::HugePage);
         for (part, _) in inherited.overlapping(&run).filter(|&(_, &is_inherited)| is_inherited) {
-            let place = copy.as_ptr().wrapping_add(part.start - run.start);
+            let place = copy.as_mut_ptr().wrapping_add(part.start - run.start);
             // SAFETY: the part lies within the run, and stays mapped while we hold the lock. What others
             // write meanwhile may be missed, as in the kernel's own copy.
             unsafe { libc::memcpy(place.cast(), pointer(part.start), part.len()) };
@@ -125,17 +128,21 @@ extern "C" fn before_fork() {
 extern "C" fn in_parent() {
     let Ok(Some(fork)) = FORK.try_with(Cell::take) else { return };
     for (run, _) in fork.replacements.iter().filter(|(_, copy)| copy.is_none()) {
-        advise(run, libc::MADV_DONTFORK);
+        leave_out_of_forks(run);
     }
 }
 
 extern "C" fn in_child() {
     let Ok(Some(Fork { mut inherited, replacements })) = FORK.try_with(Cell::take) else { return };
     for (run, copy) in replacements {
-        let Some(copy) = copy else { continue };
+        let Some(mut copy) = copy else { continue };
         let (len, flags) = (run.len(), libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
-        // SAFETY: the copy is ours alone, and fills the hole that the run has left in this process.
-        unsafe { libc::mremap(copy.as_ptr().cast(), len, len, flags, pointer::<u8>(run.start)) };
+        let (from, to) = (copy.as_mut_ptr().cast(), pointer::<libc::c_void>(run.start));
+        // SAFETY: the copy is ours alone, and takes the place of pages that this process didn't get.
+        if unsafe { libc::mremap(from, len, len, flags, to) } != to {
+            // The child would read wrong values.
+            std::process::abort();
+        }
     }
     inherited.clear();
 }

@@ -45,7 +45,7 @@ impl<T: Pod> PinnedBuffer<T> {
         Self { block, len, pool: pool.clone(), element: PhantomData }
     }
 
-    /// Spares forks the copy of this buffer. A child that is forked from now on finds zeros in it.
+    /// Spares forks the copy of this buffer. A child that is forked from now on may find zeros in it.
     pub fn skip_at_fork(&mut self) {
         self.block.iter().for_each(|block| block.set_inherited(false));
     }

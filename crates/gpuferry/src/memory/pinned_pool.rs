@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::pinned_budget::{IdleBlock, PinnedBudget};
 use super::pinned_range::PinnedRange;
-use crate::backend::{Access, HostKind, SharedBackend, callback};
+use crate::backend::{Access, SharedBackend, callback};
 use crate::error::{Error, Result};
 use crate::host::pages::{self, PAGE};
 
@@ -88,7 +88,7 @@ impl PinnedPool {
         if let Some(shared) = self.shared.lock().get(&(address, bytes)).and_then(Weak::upgrade) {
             return Ok(Some(shared));
         }
-        if bytes == 0 || self.backend.host_kind(address, bytes) == HostKind::Pinned {
+        if bytes == 0 || self.backend.is_registered(address, bytes) {
             return Ok(None);
         }
         // SAFETY: the caller's promise.

@@ -3,6 +3,8 @@
 use crate::backend::{Access, SharedBackend, callback};
 use crate::error::Result;
 use crate::host::dma_pages::{self, DmaPages};
+use crate::host::pages::Pages;
+use crate::info::DeviceKind;
 
 /// Dropping it unregisters the range, which may wait for the whole device, and then drops its owner.
 pub(crate) struct PinnedRange {
@@ -13,12 +15,18 @@ pub(crate) struct PinnedRange {
 }
 
 impl PinnedRange {
-    /// New zeroed pages, which `threads` fault in.
+    /// New zeroed pages. The driver would fault them in one at a time, so `threads` touch them first.
     pub(crate) fn allocate(backend: &SharedBackend, bytes: usize, threads: usize) -> Result<Self> {
-        let pages = DmaPages::new(bytes, threads)?;
-        let address = pages.address();
+        let mut pages = Pages::new(bytes)?;
+        pages.touch(threads);
+        let address = pages.as_ptr().expose_provenance();
+        // The CPU device reads through the page tables, so a fork may share its pages.
+        let owner: Box<dyn Send + Sync> = match backend.info().kind {
+            DeviceKind::Cuda => Box::new(DmaPages::new(pages)),
+            _ => Box::new(pages),
+        };
         // SAFETY: the pages are writable, and stay mapped until they are dropped.
-        unsafe { Self::register(backend, address, bytes, Access::Write, pages) }
+        unsafe { Self::register(backend, address, bytes, Access::Write, owner) }
     }
 
     /// # Safety

@@ -53,7 +53,8 @@ impl Device {
     /// On the CPU device, the handle comes from [`Stream::as_raw`].
     ///
     /// # Safety
-    /// The handle is live until the result is dropped. While a graph is captured on it, this and its
+    /// The handle, and any green context that it belongs to, is live until the result is dropped.
+    /// While a graph is captured on it, this and its
     /// calls return an error; no capture may begin during a call or a scope.
     pub unsafe fn foreign_stream(&self, raw: *mut c_void) -> Result<Stream> {
         callback::forbid()?;

@@ -105,10 +105,11 @@ fn a_child_keeps_pinned_values_as_of_the_fork_unless_they_are_skipped(rig: &Rig)
         exit_child(|| {
             std::thread::sleep(Duration::from_millis(50));
             assert!(kept[..] == values && registered[..] == values);
-            assert!(skipped.iter().all(|&byte| byte == 0));
+            assert_eq!(skipped.iter().all(|&byte| byte == 0), rig.on_gpu());
         });
     }
     assert_same(&skipped, &values);
+    rig.stream.scope(|scope| scope.register(&registered[9..99]).map(drop))?;
     // A kernel that shares the pages with the child would move the parent off them here.
     for memory in [&mut kept[..], &mut skipped[..], &mut registered[..]] {
         memory.copy_from_slice(&later);

@@ -297,6 +297,12 @@ impl Backend for Cuda {
         pointers::host_kind(self.context.driver, address, bytes)
     }
 
+    fn is_registered(&self, address: usize, bytes: usize) -> bool {
+        let by_driver = |_current| pointers::host_kind(self.context.driver, address, bytes);
+        self.own_host_kind(address, bytes) == HostKind::Pinned
+            || self.context.enter().is_ok_and(|current| by_driver(current) == HostKind::Pinned)
+    }
+
     unsafe fn copy(&self, direction: Direction, block: &Block, stream: StreamHandle) -> Result<()> {
         let _current = self.context.enter_to_queue(stream)?;
         // SAFETY: the caller's promise.
