@@ -1,14 +1,13 @@
 """Whole arrays, up and down, in calls that return at once."""
 
 import dataclasses
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gpuferry import _completions, _libraries, _native
+from gpuferry import _arrays, _completions, _dtypes, _libraries, _native, _pinned
 from gpuferry._arrangement import Order
 from gpuferry._errors import OutOfMemoryError
 from gpuferry._future import Transfer
@@ -80,19 +79,36 @@ def to_host_async(
     idle pinned memory for them.
     """
     _completions.start()
-    jobs: list[Job] = []
-    download = Download(d, out, stream, using, keep_shared, order, will_wait=False)
+    is_usual = stream is using is None and keep_shared is False and order == "C"
+    is_one = type(d) in _arrays.ARRAY_TYPES and (out is None or type(out) is np.ndarray)
+    if is_usual and is_one and _arrays.on_host(d) is None:
+        # As in `to_device_async`.
+        device, owners = _arrays.device_of(d, "a source", None), set[int]()
+        source, carrier = _arrays.in_order(d, device, None, False, owners)
+        if (result := out) is None:
+            result = _pinned.new_result(device, source.shape, _dtypes.native(source.dtype), False)
+        else:
+            _arrays.check_fit(source, out)
+        copies = Copies(carrier, owners, [0], [source], [result])
+        return Transfer(_start_download(copies, snapshot, out is None), _HostArrays(None, result))
+    download, jobs = Download(d, out, stream, using, keep_shared, order, will_wait=False), []
     # The transfer keeps the download, but the sources only until its jobs have ended.
     by_device, download.jobs = download.jobs, []
     for copies in by_device:
-        run, are_fresh = functools.partial(copies.run, download.structure), out is None
-        sources = _snapshot(copies) if snapshot else copies.on_device
-        if sources is None:
-            run(_native.copy_all, copies.stream, copies.on_device, copies.on_host, are_fresh)
-        else:
-            arguments = _copy_stream("download", copies), sources, copies.on_host, are_fresh
-            jobs.append(run(_native.start_copies, *arguments, copies.on_device))
-    return Transfer(jobs, _HostArrays(download, None if out is None else download.result()))
+        jobs += copies.run(download.structure, _start_download, copies, snapshot, out is None)
+    if out is None:
+        return Transfer(jobs, _HostArrays(download, None))
+    return Transfer(jobs, _HostArrays(None, download.result()))
+
+
+def _start_download(copies: Copies, snapshot: bool, are_fresh: bool) -> list[Job]:
+    """Its job, or none if it had to be waited for."""
+    sources = _snapshot(copies) if snapshot else copies.on_device
+    if sources is None:
+        _native.copy_all(copies.stream, copies.on_device, copies.on_host, are_fresh)
+        return []
+    carrier = _copy_stream("download", copies)
+    return [_native.start_copies(carrier, sources, copies.on_host, are_fresh, copies.on_device)]
 
 
 def _is_urgent(stream: _native.Stream | None) -> bool:
@@ -135,16 +151,16 @@ def _order(jobs: list[Job], arrays: list[DeviceArray], stream: Any) -> bool:
 
 @dataclasses.dataclass
 class _HostArrays:
-    download: Download
-    # None until it is first asked for, unless it is `out`.
+    # Until the result has been made from it.
+    download: Download | None
     result: Any
 
     def order(self, jobs: list[Job], stream: Any) -> bool:
         return False
 
     def collect(self, stream: Any) -> Any:
-        if self.result is None:
-            self.result = self.download.result()
+        if self.download is not None:
+            self.result, self.download = self.download.result(), None
         return self.result
 
 

@@ -1,6 +1,7 @@
 """Arrays within containers, at any depth. The arrays move, and all other leaves pass through."""
 
 import dataclasses
+import itertools
 import numbers
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
@@ -99,7 +100,7 @@ class Structure:
     def _build(self, node: Any, arrays: Iterator[Any], path: _Path) -> Any:
         if type(node) is not _Node:
             return next(arrays) if node is _ARRAY else node
-        values = [next(arrays) for _ in node.keys] if node.children is None else []
+        values = list(itertools.islice(arrays, len(node.keys))) if node.children is None else []
         for step, child in node.steps() if node.children else ():
             path.append(step)
             values.append(self._build(child, arrays, path))

@@ -24,13 +24,18 @@ unsafe fn copy_to_new<R: Send>(
     sources: &[Operand<'_>],
     launch: impl FnOnce(Batch<'_>) -> Result<R> + Send,
 ) -> Result<(R, Vec<DeviceArray>)> {
-    let dtypes = sources.iter().map(native_dtype_of).collect::<Result<Vec<_>>>()?;
+    let mut dtypes = sources.iter().map(native_dtype_of).collect::<Result<Vec<_>>>()?;
     let (mut elements, inner) = (Vec::with_capacity(sources.len()), stream.inner()?);
+    for source in sources {
+        elements.push(elements_of(source)?.into_owned());
+    }
     // Those of one type lie together, since PyTorch can't save a storage that holds several.
-    let mut order: Vec<_> = (0..sources.len()).collect();
-    order.sort_by_key(|&index| dtypes[index].num());
-    for &index in &order {
-        elements.push(elements_of(&sources[index])?.into_owned());
+    let mut order = Vec::new();
+    if !dtypes.is_sorted_by_key(PyArrayDescrMethods::num) {
+        order.extend(0..sources.len());
+        order.sort_by_key(|&index| dtypes[index].num());
+        (elements, dtypes) =
+            order.iter().map(|&at| (elements[at].clone(), dtypes[at].clone())).unzip();
     }
     let (places, launched) = py.detach(|| {
         let mut batch = inner.batch();
@@ -39,14 +44,18 @@ unsafe fn copy_to_new<R: Send>(
         launch(batch).map(|launched| (places, launched))
     })?;
     let mut storages = BTreeMap::new();
-    let mut arrays: Vec<_> = sources.iter().map(|_| None).collect();
-    for ((index, like), (buffer, offset)) in order.into_iter().zip(&elements).zip(places) {
+    let arrays = places.into_iter().zip(elements.iter().zip(dtypes));
+    let arrays = arrays.map(|((buffer, offset), (like, dtype))| {
         let storage = storages.entry(Arc::as_ptr(&buffer));
-        let storage = storage.or_insert_with(|| Storage::new(inner.device(), buffer)).clone();
-        arrays[index] =
-            Some(DeviceArray::new(&stream.device, storage, offset, like, dtypes[index].clone()));
+        let storage = storage.or_insert_with(|| Storage::new(inner.device(), buffer));
+        DeviceArray::new(&stream.device, storage.clone(), offset, like, dtype)
+    });
+    if order.is_empty() {
+        return Ok((launched, arrays.collect()));
     }
-    Ok((launched, arrays.into_iter().flatten().collect()))
+    let mut numbered: Vec<_> = order.into_iter().zip(arrays).collect();
+    numbered.sort_by_cached_key(|&(index, _)| index);
+    Ok((launched, numbered.into_iter().map(|(_, array)| array).collect()))
 }
 
 /// Uploads NumPy arrays, without waiting for the stream. Many small ones share their allocations.

@@ -24,6 +24,8 @@ pub(crate) struct Tracker {
 
 #[derive(Default)]
 struct State {
+    /// The latest use, while it is the only one pending. Small copies then never touch the maps.
+    only: Option<(Range<usize>, Access, Fence)>,
     /// The last write of each byte, which came after all its earlier uses.
     writes: RangeMap<usize, Fence>,
     /// By stream, its last read of each byte since that write.
@@ -35,6 +37,28 @@ struct State {
 impl State {
     fn maps(&self) -> impl Iterator<Item = &RangeMap<usize, Fence>> {
         [&self.writes].into_iter().chain(self.reads.values())
+    }
+
+    fn insert(&mut self, range: Range<usize>, access: Access, fence: Fence) {
+        self.until_survey = self.until_survey.saturating_sub(1);
+        if access == Access::Write {
+            self.reads.retain(|_, reads| {
+                reads.remove(range.clone());
+                !reads.is_empty()
+            });
+            return self.writes.insert(range, fence);
+        }
+        self.join_writes(&range);
+        let reads = self.reads.entry(fence.position().0).or_default();
+        // Another thread may have noted a later read on this stream first.
+        let later = reads.overlapping(&range).filter(|(_, other)| !fence.follows(other));
+        let later: Vec<_> = later.map(|(part, other)| (part.clone(), other.clone())).collect();
+        reads.insert(range, fence);
+        reads.extend(later);
+    }
+
+    fn has_maps(&self) -> bool {
+        !(self.writes.is_empty() && self.reads.is_empty())
     }
 
     /// Each survey is paid for by as many uses as it leaves pending.
@@ -83,7 +107,8 @@ impl Tracker {
     /// Everything that must end before the allocation may be released.
     pub(crate) fn take_fences(&mut self) -> Vec<Fence> {
         let (mut fences, state) = (Vec::new(), std::mem::take(self.state.get_mut()));
-        for (_, fence) in state.maps().flat_map(RangeMap::iter) {
+        let in_maps = state.maps().flat_map(RangeMap::iter).map(|(_, fence)| fence);
+        for fence in state.only.iter().map(|(.., fence)| fence).chain(in_maps) {
             if !fence.is_known_complete() {
                 fence.join(&mut fences);
             }
@@ -111,8 +136,15 @@ impl Use<'_> {
     /// Adds the fences that this use must come after.
     pub(super) fn dependencies(&self, fences: &mut Vec<Fence>) {
         let (range, state) = (self.region.range(), self.region.tracker.state.lock());
+        if let Some((other, access, fence)) = &state.only {
+            let overlaps = other.start.max(range.start) < other.end.min(range.end);
+            let conflicts = *access == Access::Write || self.access == Access::Write;
+            if overlaps && conflicts && !fence.is_known_complete() {
+                fence.join(fences);
+            }
+        }
         let conflicting = match self.access {
-            _ if range.is_empty() => 0,
+            _ if range.is_empty() || !state.has_maps() => return,
             Access::Read => 1,
             Access::Write => usize::MAX,
         };
@@ -129,24 +161,19 @@ impl Use<'_> {
         if range.is_empty() {
             return;
         }
-        if state.until_survey == 0 {
+        if let Some((range, access, fence)) = state.only.take()
+            && !fence.is_known_complete()
+        {
+            state.insert(range, access, fence);
+        }
+        if state.until_survey == 0 && state.has_maps() {
             state.forget_ended();
         }
-        state.until_survey -= 1;
-        if self.access == Access::Write {
-            state.reads.retain(|_, reads| {
-                reads.remove(range.clone());
-                !reads.is_empty()
-            });
-            return state.writes.insert(range, fence.clone());
+        if state.has_maps() {
+            state.insert(range, self.access, fence.clone());
+        } else {
+            state.only = Some((range, self.access, fence.clone()));
         }
-        state.join_writes(&range);
-        let reads = state.reads.entry(fence.position().0).or_default();
-        // Another thread may have noted a later read on this stream first.
-        let later = reads.overlapping(&range).filter(|(_, other)| !fence.follows(other));
-        let later: Vec<_> = later.map(|(part, other)| (part.clone(), other.clone())).collect();
-        reads.insert(range, fence.clone());
-        reads.extend(later);
     }
 }
 

@@ -148,7 +148,7 @@ impl Copies {
             return Ok(());
         }
         // With the padding, the device's side is flat, and needs no kernel.
-        let mut pieces = Pieces::default();
+        let mut pieces = Pieces::with_capacity(2 * added.len());
         for (_, pair) in added {
             match pair {
                 &Pair::Flat { addresses, bytes } => pieces.push(addresses[0], bytes),
