@@ -171,20 +171,21 @@ class Allocating(Library, abc.ABC):
         if len(arrays) <= _MOST_APART:
             return self.copies(arrays)
         # A block for each type, since PyTorch can't save a storage that holds several.
-        groups: dict[tuple[int, Dtype], list[tuple[int, int, Shape]]] = collections.defaultdict(
-            list
-        )
+        groups: dict[tuple[int, Dtype], list[int]] = collections.defaultdict(list)
+        offsets, shapes = [], []
         for position, array in enumerate(arrays):
             address, offset, shape, dtype = array._place
-            groups[address, dtype].append((offset, position, shape))
+            groups[address, dtype].append(position)
+            offsets.append(offset)
+            shapes.append(shape)
         results: list[Any] = [None] * len(arrays)
         for (_, dtype), members in groups.items():
-            start, last = min(members)[0], max(members)[0]
-            end = last + max(arrays[at].nbytes for offset, at, _ in members if offset == last)
-            [block] = self.copies([arrays[members[0][1]]._allocation(start, end)])
+            start, last = (pick(map(offsets.__getitem__, members)) for pick in (min, max))
+            end = last + max(arrays[at].nbytes for at in members if offsets[at] == last)
+            [block] = self.copies([arrays[members[0]]._allocation(start, end)])
             cut = self.cutter(block, dtype)
-            for offset, position, shape in members:
-                results[position] = cut(offset - start, shape)
+            for at in members:
+                results[at] = cut(offsets[at] - start, shapes[at])
         return results
 
     def copies(self, views: Sequence[View | DeviceArray]) -> list[Any]:

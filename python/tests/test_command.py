@@ -164,7 +164,9 @@ def test_too_little_memory_is_an_error(tmp_path, line, words):
 
 
 def test_every_spelling_of_a_type_is_read_as_numpy_reads_it(tmp_path):
-    names = [name for name in np.sctypeDict if isinstance(name, str)]
+    # ml_dtypes adds names, which no file holds.
+    names = [name for name, kind in np.sctypeDict.items() if kind.__module__ == "numpy"]
+    names = [name for name in names if isinstance(name, str)]
     codes = [order + code for code in np.typecodes["All"] for order in ["", ">"]]
     for descr in [*names, *codes, "<d", "|?", "=F", "<f12", "<c24", "<f04", "<b2", "<d8", "<B1"]:
         header = repr({"descr": descr, "fortran_order": False, "shape": (3,)}).encode()

@@ -132,7 +132,7 @@ def test_an_offloaded_step_can_be_made_again(retried, torch):
 
     offloading = functools.partial(gpuferry.torch.offload_activations, min_bytes=0, window_bytes=0)
     with torch.autograd.set_multithreading_enabled(False):
-        for _ in range(20):
+        for _ in range(100):
             result = retried(functools.partial(gradient, offloading))
             assert torch.equal(result, gradient(contextlib.nullcontext))
 
