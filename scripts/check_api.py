@@ -1,6 +1,7 @@
 """Compares the public API with its listing in api/, which may gain lines and never lose one.
 
-It reads what `cargo doc` wrote, the installed Python package, and the command's help and JSON.
+It reads what `cargo doc` wrote, the C header, the installed Python package, and the command's
+help and JSON.
 """
 
 import argparse
@@ -73,6 +74,13 @@ def rust() -> Iterator[str]:
         yield from (f"{owner}: {line}" for line in rust_page(owner, (folder / link).read_text()))
 
 
+def c() -> Iterator[str]:
+    header = (ROOT / "crates/gpuferry-c/include/gpuferry.h").read_text()
+    code = " ".join(re.sub(r"//.*|#.*", "", header).split())
+    yield from re.findall(r"GPUFERRY_\w+ = \d+", code)
+    yield from re.findall(r"(?:enum \w+ |const char \*)gpuferry_\w+\(.*?\)", code)
+
+
 def parameters(name: str, function: Any) -> Iterator[str]:
     """A line for each, so that adding one loses none."""
     yield f"{name}()"
@@ -130,6 +138,10 @@ def command() -> Iterator[str]:
                     f"{name} {each.replace('<', 'VALUE')}" for each in [short, flag] if each
                 )
             yield from (f"{name} {choice}" for choice in re.findall(r"^ +- (\w+): ", text, re.M))
+        for line in ["--print-env", "true"]:
+            words = [str(TARGET / "debug/gpuferry"), "exec", "--json", line]
+            ended = subprocess.run(words, capture_output=True, check=True)
+            yield from json_paths("exec --json: ", json.loads(ended.stdout or ended.stderr))
         np.save(Path(folder, "a.npy"), np.ones(9))
         for line in [
             "info",
@@ -150,7 +162,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--add", action="store_true", help="add new entries to the listing")
     add, problems = parser.parse_args().add, []
-    for source in [rust, python, command]:
+    for source in [rust, c, python, command]:
         path = ROOT / "api" / f"{source.__name__}.txt"
         listed, found = set(path.read_text().splitlines()), set(source())
         problems += [f"lost or changed in {path.name}: {line}" for line in sorted(listed - found)]

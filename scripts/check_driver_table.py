@@ -13,6 +13,7 @@ from pathlib import Path
 
 BACKEND = Path(__file__).parents[1] / "crates/gpuferry/src/backend/cuda"
 TABLE, NVRTC_TABLE = ((BACKEND / name).read_text() for name in ["table.rs", "nvrtc.rs"])
+WRAPPERS = (BACKEND.parents[3] / "gpuferry-preload/src/entry_points.rs").read_text()
 NVIDIA = Path(sysconfig.get_path("purelib"), "nvidia")
 OLDEST, NEWEST = NVIDIA / "cuda_runtime/include", NVIDIA / "cu13/include"
 
@@ -175,15 +176,23 @@ def check(folder: Path, include: str, entries: str, claims: list[tuple[str, str]
     return len(claims)
 
 
+def wrapped_entries() -> Iterator[str]:
+    """The functions that `gpuferry exec` wraps, in the form of the backend's table."""
+    for names, listed in re.findall(r"^ +(cu\w+(?: \| \w+)?)\((.*?)\)\s+=>", WRAPPERS, re.M):
+        kinds = re.sub(r"\w+: ", "", listed).replace("LaunchConfig", "c_void")
+        yield from (f"    {name}({kinds});\n" for name in names.split(" | "))
+
+
 def main() -> None:
     required, optional = TABLE.split("entry_points!(Driver")[1].split("} optional {")
     shared = [*constant_claims(), *struct_claims()]
     # The new header has replaced some symbols by later versions, and declares the old ones thus.
     with_old_symbols = "#define __CUDA_API_VERSION_INTERNAL\n#include <cuda.h>"
     newer = [*shared, *sticky_claims(NEWEST), *version_claims(optional)]
+    newer += [("offsetof(CUlaunchConfig, hStream) == 32", "the stream in LaunchConfig")]
     counts = [
         check(OLDEST, "#include <cuda.h>", required, [*shared, *sticky_claims(OLDEST)]),
-        check(NEWEST, with_old_symbols, required + optional, newer),
+        check(NEWEST, with_old_symbols, "".join([required, optional, *wrapped_entries()]), newer),
         check(
             NVIDIA / "cuda_nvrtc/include",
             "#include <nvrtc.h>",

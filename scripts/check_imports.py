@@ -1,4 +1,4 @@
-"""Fails if source files of the library, the extension or the Python package import each other.
+"""Fails if source files of the libraries, the extension or the Python package import each other.
 
 A Rust name counts for the file that defines it, so a module may re-export what its files define.
 """
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-CRATES = ["crates/gpuferry/src", "crates/gpuferry-python/src"]
+CRATES = ["crates/gpuferry/src", "crates/gpuferry-preload/src", "crates/gpuferry-python/src"]
 PACKAGE = ROOT / "python/gpuferry"
 USE = re.compile(r"^\s*(pub(?:\([\w ]+\))? )?use ([^;]+);", re.M)
 UNCOUNTED = re.compile(r"//.*|#\[cfg\(doc\)\]\nuse [^;]+;|#\[cfg\(test\)\]\nmod tests \{[\s\S]*")

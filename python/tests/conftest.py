@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import gpuferry
+from c_programs import fake_driver
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 settings.register_profile(
@@ -30,6 +31,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cpu" if ON_GPU else "gpu"):
             item.add_marker(pytest.mark.skip(f"needs {'the CPU device' if ON_GPU else 'a GPU'}"))
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    """The variables that give a program the real driver, or else a fake one with two GPUs."""
+    return {} if ON_GPU else fake_driver(tmp_path_factory.mktemp("driver")) | {"FAKE_GPUS": "2"}
 
 
 @pytest.fixture(scope="session")

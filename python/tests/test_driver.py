@@ -6,22 +6,20 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from c_programs import HERE, NVIDIA, OLDEST_HEADERS, fake_driver, library_path
 from rig import MIB, random, run_alone, run_command
 from test_process import FORK_BESIDE_RESULTS
 
-HERE = Path(__file__).parent
-NVIDIA = Path(sysconfig.get_path("purelib"), "nvidia")
-HEADERS = NVIDIA / "cuda_runtime/include"
-
 pytestmark = [
     pytest.mark.cpu,
-    pytest.mark.skipif(not (HEADERS / "cuda.h").exists(), reason="needs scripts/requirements.txt"),
+    pytest.mark.skipif(
+        not (OLDEST_HEADERS / "cuda.h").exists(), reason="needs scripts/requirements.txt"
+    ),
 ]
 
 
@@ -29,16 +27,10 @@ pytestmark = [
 def drivers(tmp_path_factory):
     """The variables that load each kind of driver."""
     folders = {kind: tmp_path_factory.mktemp(kind) for kind in ["12.0", "11.1", "broken"]}
-    for kind, flags in [("12.0", []), ("11.1", ["-DBEFORE_POOLS"])]:
-        build = ["cc", "-shared", "-fPIC", "-O1", "-Wall", "-Werror", f"-I{HEADERS}", *flags]
-        library = folders[kind] / "libcuda.so.1"
-        subprocess.run([*build, HERE / "fake_driver.c", "-o", library], check=True)
+    fake_driver(folders["12.0"])
+    fake_driver(folders["11.1"], "-DBEFORE_POOLS")
     (folders["broken"] / "libcuda.so.1").write_text("no library")
-    rest = os.environ.get("LD_LIBRARY_PATH", "")
-    return {
-        kind: {"LD_LIBRARY_PATH": f"{folder}:{rest}".rstrip(":"), "GPUFERRY_DEVICE": "0"}
-        for kind, folder in folders.items()
-    }
+    return {kind: library_path(at) | {"GPUFERRY_DEVICE": "0"} for kind, at in folders.items()}
 
 
 @pytest.mark.parametrize(
@@ -142,7 +134,7 @@ def test_a_toolkits_headers_are_found_or_else_missed(compile_half, tmp_path):
         # A symbolic link would lead to pip's headers.
         shutil.copy(library, tmp_path / "cuda/lib64")
     assert "CUDA 12's own headers" in compile_half(CUDA_HOME=f"{tmp_path}/cuda").stderr
-    (tmp_path / "cuda/include").symlink_to(HEADERS)
+    (tmp_path / "cuda/include").symlink_to(OLDEST_HEADERS)
     assert compile_half(CUDA_HOME=f"{tmp_path}/cuda").returncode == 0
     shutil.rmtree(tmp_path / "cuda")
 

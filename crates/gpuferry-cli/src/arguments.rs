@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
@@ -29,6 +30,8 @@ pub struct Arguments {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Run a CUDA program, unmodified, with faster copies of pageable memory
+    Exec(ExecArguments),
     /// List the devices, and what each can overlap
     Info,
     /// Time c = a + b from host to host, by five routes
@@ -63,6 +66,33 @@ pub enum Command {
     },
 }
 
+#[derive(Debug, Args)]
+#[command(after_help = "Examples:
+
+  gpuferry exec -- python train.py
+  gpuferry exec --observe --report run.html -- ./simulation --steps 100
+  export $(gpuferry exec --print-env)")]
+pub struct ExecArguments {
+    /// Print no summary of the copies
+    #[arg(long, short)]
+    pub quiet: bool,
+
+    /// Leave every copy to the driver, and only trace it; this implies --timeline
+    #[arg(long)]
+    pub observe: bool,
+
+    /// Run nothing, and print the variables that do the same in a container or a job script
+    #[arg(long, conflicts_with_all = ["program", "timeline", "report"])]
+    pub print_env: bool,
+
+    /// The program and its arguments
+    #[arg(required_unless_present = "print_env", trailing_var_arg = true)]
+    pub program: Vec<OsString>,
+
+    #[command(flatten)]
+    pub views: ViewArguments,
+}
+
 #[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Where the time went")]
 pub struct ViewArguments {
@@ -77,6 +107,12 @@ pub struct ViewArguments {
     /// Write them as one HTML page
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
+}
+
+impl ViewArguments {
+    pub fn are_wanted(&self) -> bool {
+        self.timeline || self.trace.is_some() || self.report.is_some()
+    }
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]

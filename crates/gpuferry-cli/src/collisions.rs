@@ -16,8 +16,8 @@ const OUTPUT: &str = "--output";
 
 pub fn check(command: &Command) -> Result<()> {
     let (mut in_use, mut written) = files_of(command);
-    // `report` opens no device, so it records nothing.
-    let opens_device = !matches!(command, Command::Report { .. });
+    // These open no device, so they record nothing.
+    let opens_device = !matches!(command, Command::Report { .. } | Command::Exec(_));
     let recorded = if opens_device { trace::path_from_env()? } else { None };
     written.extend(recorded.as_deref().map(|path| ("GPUFERRY_TRACE", path)));
     for (role, path) in written {
@@ -47,6 +47,11 @@ fn files_of(command: &Command) -> (Vec<Role<'_>>, Vec<Role<'_>>) {
         Command::Info => Default::default(),
         Command::Vecadd { views: files, .. } | Command::Bench { views: files, .. } => {
             (Vec::new(), views(files))
+        }
+        Command::Exec(exec) => {
+            // An argument that names no file yet may be a word that merely looks like one.
+            let named = exec.program.iter().map(Path::new).filter(|path| path.is_file());
+            (named.map(|path| ("a part of the program's line", path)).collect(), views(&exec.views))
         }
         Command::Run(run) => {
             // A built-in kernel's name has no ending.

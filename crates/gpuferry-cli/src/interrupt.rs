@@ -44,7 +44,7 @@ fn remove(files: &[PathBuf]) {
 }
 
 /// As `nohup` arranges it.
-fn is_ignored(signal: i32) -> bool {
+pub fn is_ignored(signal: i32) -> bool {
     // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills it in.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();

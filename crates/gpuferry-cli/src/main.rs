@@ -3,6 +3,7 @@
 mod arguments;
 mod bench;
 mod collisions;
+mod exec;
 #[cfg(test)]
 mod fuzz;
 mod info;
@@ -31,20 +32,22 @@ use crate::views::Views;
 
 fn main() -> ExitCode {
     out_of_memory::report_as_error();
-    match execute(Arguments::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            let _ = writeln!(std::io::stderr(), "error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    let arguments = Arguments::parse();
+    let (ended, failure) = match &arguments.command {
+        Command::Exec(exec) => (exec::run(&arguments, exec), ExitCode::from(exec::OWN_FAILURE)),
+        _ => (execute(arguments).map(|()| ExitCode::SUCCESS), ExitCode::FAILURE),
+    };
+    ended.unwrap_or_else(|error| {
+        let _ = writeln!(std::io::stderr(), "error: {error:#}");
+        failure
+    })
 }
 
 fn execute(Arguments { device, json, command }: Arguments) -> Result<()> {
     collisions::check(&command)?;
     let views = views_of(&command)?;
     let mut report = perform(device, command, views.are_wanted())?;
-    views.show(&mut report);
+    views.show(&mut report, std::io::stdout());
     let saved = views.save(&report.recorded);
     let text = if json { format!("{:#}", report.to_json()) } else { report.text.clone() };
     match writeln!(std::io::stdout(), "{text}") {
@@ -63,7 +66,7 @@ fn execute(Arguments { device, json, command }: Arguments) -> Result<()> {
 
 fn views_of(command: &Command) -> Result<Views> {
     match command {
-        Command::Info => Views::new(&ViewArguments::default()),
+        Command::Info | Command::Exec(_) => Views::new(&ViewArguments::default()),
         Command::Vecadd { views, .. } | Command::Bench { views, .. } => Views::new(views),
         Command::Run(run) => Views::new(&run.views),
         Command::Report { report, .. } => {
@@ -89,6 +92,7 @@ fn perform(wanted: Option<DeviceSelector>, command: Command, is_traced: bool) ->
         )
     };
     match command {
+        Command::Exec(_) => unreachable!("it reports by itself, on stderr"),
         Command::Info => info::run(selector()?),
         Command::Vecadd { n, .. } => vecadd::run(&open_and_tell()?, n, is_traced),
         Command::Run(arguments) => run::run(&open_and_tell()?, &arguments, is_traced),

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::IsTerminal;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -34,22 +35,21 @@ impl Views {
             create(["--trace", "--report", "html"], &arguments.trace)?,
             create(["--report", "--trace", "json"], &arguments.report)?,
         );
-        Ok(Self { wanted: arguments.timeline || trace.is_some() || page.is_some(), trace, page })
+        Ok(Self { wanted: arguments.are_wanted(), trace, page })
     }
 
     pub fn are_wanted(&self) -> bool {
         self.wanted
     }
 
-    /// Adds the report's traces to its text and its JSON.
-    pub fn show(&self, report: &mut Report) {
+    /// Adds the report's traces to its JSON, and to its text as they suit `output`.
+    pub fn show(&self, report: &mut Report, output: impl AsFd) {
         if !self.wanted {
             return;
         }
-        let stdout = std::io::stdout();
-        let color = stdout.is_terminal()
+        let color = output.as_fd().is_terminal()
             && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-        let columns = rustix::termios::tcgetwinsize(stdout)
+        let columns = rustix::termios::tcgetwinsize(output)
             .ok()
             .map(|size| size.ws_col)
             .filter(|&columns| columns > 0);

@@ -33,6 +33,8 @@ mod host;
 mod info;
 #[cfg(test)]
 mod injection;
+#[doc(hidden)]
+pub mod interposition;
 mod kernel;
 mod layout;
 #[cfg(test)]

@@ -97,6 +97,10 @@ impl DeviceBuilder {
         Ok(device)
     }
 
+    pub(crate) fn worker_count(&self) -> usize {
+        worker_count(limits::cores(), self.workers)
+    }
+
     pub(crate) fn assemble(&self, backend: SharedBackend) -> Result<Device> {
         let budget = self
             .pinned_budget
@@ -109,7 +113,7 @@ impl DeviceBuilder {
         backend: SharedBackend,
         budget: Arc<PinnedBudget>,
     ) -> Result<Device> {
-        let workers = worker_count(limits::cores(), self.workers);
+        let workers = self.worker_count();
         let priority = backend.info().priority_range.as_ref().map_or(0, |range| *range.start());
         let ahead_of_kernels = StreamTraits { blocking: false, priority };
         let high_priority =

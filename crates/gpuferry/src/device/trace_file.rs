@@ -11,7 +11,7 @@ use super::Device;
 use crate::backend::callback;
 use crate::error::{Error, Result};
 use crate::host::output_file::check_writable;
-use crate::host::process::{ProcessId, at_exit};
+use crate::host::process::{ProcessId, at_exit, program_name};
 use crate::trace::{Recording, Report, Trace, VARIABLE, path_from_env};
 
 /// A program may open any number of devices.
@@ -41,9 +41,7 @@ pub(super) fn add_device(device: &Device) -> Result<Option<Entry>> {
     let Some(file) = file.as_ref().filter(|file| file.process.is_current()) else {
         return Ok(None);
     };
-    let program = std::env::args_os().next().map(PathBuf::from).unwrap_or_default();
-    let recording =
-        device.start_trace(program.file_name().unwrap_or_default().to_string_lossy())?;
+    let recording = device.start_trace(program_name())?;
     // Handlers run in reverse, and each driver's own is in place once its device is open.
     at_exit(write_at_exit);
     let traces = &mut *file.traces.lock();

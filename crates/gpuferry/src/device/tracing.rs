@@ -16,6 +16,10 @@ impl Device {
     /// link, which takes a few tenths of a second, and meanwhile up to 256 MiB each of device memory,
     /// pageable memory, and pinned memory outside this device's budget.
     pub fn start_trace(&self, name: impl Into<String>) -> Result<Recording> {
+        self.start_recording(name.into(), false)
+    }
+
+    pub(crate) fn start_recording(&self, name: String, interposed: bool) -> Result<Recording> {
         callback::forbid()?;
         let machine = Machine {
             device_name: self.info().name.clone(),
@@ -24,8 +28,9 @@ impl Device {
             workers: self.workers(),
             cores: limits::cores(),
             link: self.link()?,
+            interposed,
         };
-        Recording::start(&self.shared.recorder, name.into(), machine)
+        Recording::start(&self.shared.recorder, name, machine)
     }
 
     /// Calls `body`, and shows that time under `name` in any recording of this device. A verdict can

@@ -15,7 +15,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use memmap2::{Advice, MmapMut};
 use rangemap::{RangeMap, RangeSet};
 
-use super::pages::Pages;
+use super::pages::{Pages, page_size};
 use super::process;
 
 /// The addresses of all such pages, and whether a child needs their contents.
@@ -81,8 +81,7 @@ fn lock() -> MutexGuard<'static, Inherited> {
 }
 
 fn whole_pages(address: usize, len: usize) -> Range<usize> {
-    // SAFETY: it only returns a number.
-    address..address + len.next_multiple_of(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize)
+    address..address + len.next_multiple_of(page_size())
 }
 
 /// Wiping keeps the child's addresses from other fork handlers, but gVisor doesn't know it.

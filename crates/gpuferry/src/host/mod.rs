@@ -9,3 +9,5 @@ pub(crate) mod numa;
 pub(crate) mod output_file;
 pub(crate) mod pages;
 pub(crate) mod process;
+pub(crate) mod symbols;
+pub(crate) mod threads;

@@ -1,6 +1,8 @@
 //! Anonymous memory, on huge pages where the system grants them: they fault in and register
 //! with the driver many times faster than small ones.
 
+use std::ops::Range;
+
 use memmap2::{MmapMut, MmapRaw};
 
 use crate::error::{Error, Result};
@@ -65,6 +67,28 @@ pub(crate) fn advise_huge(start: *mut u8, len: usize) {
             libc::madvise(start.wrapping_add(skipped).cast(), whole, libc::MADV_HUGEPAGE);
         }
     }
+}
+
+/// Whether this process has memory at every address of the range.
+pub(crate) fn are_mapped(range: &Range<usize>) -> bool {
+    let start = range.start / page_size() * page_size();
+    // SAFETY: with this flag the call only looks the range up.
+    unsafe {
+        libc::msync(std::ptr::without_provenance_mut(start), range.end - start, libc::MS_ASYNC) == 0
+    }
+}
+
+/// Whether the page that holds this address would fault when it is touched.
+pub(crate) fn is_fresh(address: usize) -> bool {
+    let (page, mut state) = (address / page_size() * page_size(), 1);
+    // SAFETY: it looks one page up, and writes one byte.
+    unsafe { libc::mincore(std::ptr::without_provenance_mut(page), 1, &mut state) };
+    state & 1 == 0
+}
+
+pub(super) fn page_size() -> usize {
+    // SAFETY: it only returns a number.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 /// Runs `work` over all of `bytes`, part by part, on as many of `threads` as can be started.

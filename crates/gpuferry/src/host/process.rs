@@ -1,5 +1,6 @@
 //! The process's forks and its exit.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, Once};
 
@@ -34,6 +35,12 @@ impl ProcessId {
     pub(crate) fn check(self) -> Result<()> {
         if self.is_current() { Ok(()) } else { Err(Error::Forked {}) }
     }
+}
+
+/// The last part of the name that the program was started by.
+pub(crate) fn program_name() -> String {
+    let program = std::env::args_os().next().map(PathBuf::from).unwrap_or_default();
+    program.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 pub(crate) fn is_main_thread() -> bool {

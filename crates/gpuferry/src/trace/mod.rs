@@ -27,7 +27,7 @@ mod times;
 mod variable;
 mod verdict;
 mod view;
-mod words;
+pub(crate) mod words;
 
 use std::time::Duration;
 
@@ -77,6 +77,9 @@ pub struct Machine {
     pub cores: usize,
     /// As measured before the process's first recording on it.
     pub link: Link,
+    /// Whether the spans are a program's own CUDA calls, so that advice has to be in CUDA's terms.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) interposed: bool,
 }
 
 impl Trace {

@@ -17,6 +17,7 @@ pub(super) fn trace(spans: impl IntoIterator<Item = Span>) -> Trace {
     };
     let link = Vec::from([4 << 10, 1 << 20, 128 << 20].map(times)).try_into().unwrap();
     let machine = Machine {
+        interposed: false,
         device_name: "Sketch".into(),
         device_kind: DeviceKind::Cuda,
         copy_engines: 2,

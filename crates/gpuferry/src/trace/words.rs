@@ -15,7 +15,7 @@ pub(super) fn time(seconds: f64) -> String {
     }
 }
 
-pub(super) fn size(bytes: f64) -> String {
+pub(crate) fn size(bytes: f64) -> String {
     let power = (bytes.max(1.0).log2() as usize / 10).min(4);
     let (value, unit) =
         (bytes / (1u64 << (10 * power)) as f64, ["B", "KiB", "MiB", "GiB", "TiB"][power]);
@@ -26,7 +26,7 @@ pub(super) fn size(bytes: f64) -> String {
     }
 }
 
-pub(super) fn rate(bytes_per_second: f64) -> String {
+pub(crate) fn rate(bytes_per_second: f64) -> String {
     let (unit, name) = if bytes_per_second < 0.9995e9 { (1e6, "MB/s") } else { (1e9, "GB/s") };
     format!("{} {name}", digits(bytes_per_second / unit))
 }

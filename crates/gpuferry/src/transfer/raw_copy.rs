@@ -42,7 +42,7 @@ impl RawCopy {
     }
 
     /// The same from a block that is valid.
-    pub(super) fn of_block(direction: Direction, block: Block) -> Self {
+    pub(crate) fn of_block(direction: Direction, block: Block) -> Self {
         let mut copy = Self { direction, block, pieces: [None, None], range: 0..block.bytes() };
         copy.follow_device_order();
         copy
@@ -109,7 +109,7 @@ impl RawCopy {
 
     /// From the lowest address on the host to the highest, unless it has pieces.
     #[inline]
-    pub(super) fn host_span(&self) -> Range<usize> {
+    pub(crate) fn host_span(&self) -> Range<usize> {
         self.block.span(self.host_side())
     }
 
@@ -156,7 +156,7 @@ impl RawCopy {
     }
 
     /// Visits the blocks that make up a range of the bytes. None is empty.
-    pub(super) fn for_each_block<E>(
+    pub(crate) fn for_each_block<E>(
         &self,
         range: Range<usize>,
         visit: &mut impl FnMut(&Block) -> Result<(), E>,

@@ -37,7 +37,7 @@ impl Allocator {
         // SAFETY: reads `properties` and writes one handle.
         let mut create = || unsafe { call!(driver, cuMemPoolCreate(&mut handle, &properties)) };
         if !supported || create().is_err() {
-            return Ok(Self { driver, pool: None });
+            return Ok(Self::without_pool(driver));
         }
         // SAFETY: writes one handle.
         unsafe {
@@ -54,6 +54,10 @@ impl Allocator {
                 unsettled_frees: AtomicBool::new(false),
             }),
         })
+    }
+
+    pub(super) fn without_pool(driver: &'static Driver) -> Self {
+        Self { driver, pool: None }
     }
 
     pub(super) fn is_pooled(&self) -> bool {

@@ -1,7 +1,10 @@
-//! A GPU's primary context, which every CUDA library in the process shares.
+//! The context that a backend works in. That is a GPU's primary one, which every CUDA library in the
+//! process shares, or else one that is borrowed from the program.
 
 use std::ffi::c_int;
 use std::marker::PhantomData;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::driver::call;
 use super::table::{self, Driver, Handle};
@@ -22,6 +25,8 @@ pub(super) struct Context {
     pub(super) device: c_int,
     pub(super) handle: Handle,
     process: ProcessId,
+    /// For a borrowed context, whether its owner has destroyed it, and with it all of our handles.
+    is_destroyed: Option<Arc<AtomicBool>>,
 }
 
 /// Keeps a context current on this thread, then restores what was current before.
@@ -46,7 +51,23 @@ impl Context {
             call!(driver, cuDeviceGet(&mut device, ordinal as c_int))?;
             call!(driver, cuDevicePrimaryCtxRetain(&mut handle, device))?;
         }
-        Ok(Self { driver, device, handle, process: ProcessId::default() })
+        Ok(Self { driver, device, handle, process: ProcessId::default(), is_destroyed: None })
+    }
+
+    /// It keeps no reference, so the program's context ends when it would have.
+    pub(super) fn borrow(
+        driver: &'static Driver,
+        device: c_int,
+        handle: Handle,
+        is_destroyed: Arc<AtomicBool>,
+    ) -> Self {
+        Self {
+            driver,
+            device,
+            handle,
+            process: ProcessId::default(),
+            is_destroyed: Some(is_destroyed),
+        }
     }
 
     /// It also exempts the thread from graph captures. By default, one library's capture makes every
@@ -69,7 +90,7 @@ impl Context {
         let wanted = stream.green_context().unwrap_or(self.handle);
         let pushed = self.current()? != wanted;
         if pushed {
-            // SAFETY: our context is retained, and a green one lives as long as its stream.
+            // SAFETY: our context has not been destroyed, and a green one lives as long as its stream.
             unsafe { call!(self.driver, cuCtxPushCurrent_v2(wanted)) }?;
         }
         Ok(Current { driver: self.driver, pushed, capture_mode: None, _this_thread: PhantomData })
@@ -78,6 +99,9 @@ impl Context {
     fn current(&self) -> Result<Handle> {
         callback::forbid()?;
         self.process.check()?;
+        if self.is_destroyed.as_ref().is_some_and(|flag| flag.load(Ordering::Acquire)) {
+            return Err(destroyed());
+        }
         let mut current = 0;
         // SAFETY: writes one handle.
         unsafe { call!(self.driver, cuCtxGetCurrent(&mut current)) }.map(|()| current)
@@ -101,10 +125,17 @@ impl Context {
     }
 }
 
+#[cold]
+fn destroyed() -> Error {
+    Error::DeviceLost { cause: "its context was destroyed".into(), remedy: "use a live context" }
+}
+
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: balances `retain`; other users of the context hold references of their own.
-        unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device) };
+        if self.is_destroyed.is_none() {
+            // SAFETY: balances `retain`; other users of the context hold references of their own.
+            unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device) };
+        }
     }
 }
 

@@ -24,37 +24,40 @@ macro_rules! call {
 pub(super) use call;
 
 impl Driver {
-    /// The initialised driver. It is never unloaded.
+    /// The initialised driver.
     pub(super) fn get() -> Result<&'static Self> {
-        static DRIVER: OnceLock<(Result<Driver>, ProcessId)> = OnceLock::new();
-        match DRIVER.get_or_init(|| (Self::start(), ProcessId::default())) {
-            (Ok(driver), process) => process.check().map(|()| driver),
+        static STARTED: OnceLock<(Result<&'static Driver>, ProcessId)> = OnceLock::new();
+        match STARTED.get_or_init(|| (Self::start(), ProcessId::default())) {
+            (Ok(driver), process) => process.check().map(|()| *driver),
             (Err(error), _) => Err(error.clone()),
         }
     }
 
-    fn start() -> Result<Self> {
-        let no_gpu = |reason| Error::NoGpu { reason };
+    /// The driver, which may not be initialised. It is never unloaded, which would crash its threads.
+    pub(super) fn loaded() -> Result<&'static Self> {
+        static LOADED: OnceLock<Result<Driver>> = OnceLock::new();
+        let load = || {
+            // SAFETY: this is NVIDIA's driver, whose initialisers are fit to run in any process.
+            let library = unsafe { Library::new(LIBRARY) }.map_err(|error| {
+                no_gpu(format!("the NVIDIA driver did not load ({}); {UPDATE}, or give the container access to the GPU", load_failure(&error)))
+            })?;
+            // SAFETY: the table follows `cuda.h`.
+            unsafe { Self::load(library) }.map_err(|symbol| {
+                no_gpu(format!("the driver is too old, as it lacks {symbol}; {UPDATE}"))
+            })
+        };
+        LOADED.get_or_init(load).as_ref().map_err(Error::clone)
+    }
+
+    fn start() -> Result<&'static Self> {
         // SAFETY: this loads nothing, so no initialiser runs.
         let was_loaded =
             unsafe { unix::Library::open(Some(LIBRARY), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }
                 .is_ok();
-        // SAFETY: this is NVIDIA's driver, whose initialisers are fit to run in any process.
-        let library = unsafe { Library::new(LIBRARY) }.map_err(|error| {
-            no_gpu(format!("the NVIDIA driver did not load ({}); {UPDATE}, or give the container access to the GPU", load_failure(&error)))
-        })?;
-        // SAFETY: the table follows `cuda.h`.
-        let driver = unsafe { Self::load(library) }.map_err(|symbol| {
-            no_gpu(format!("the driver is too old, as it lacks {symbol}; {UPDATE}"))
-        })?;
-        // Unloading a driver that has started its threads would crash them.
-        let driver = std::mem::ManuallyDrop::new(driver);
-
+        let driver = Self::loaded()?;
         // SAFETY: takes flags only.
         Err(no_gpu(match unsafe { (driver.cuInit)(0) } {
-            table::SUCCESS if driver.version() >= OLDEST => {
-                return Ok(std::mem::ManuallyDrop::into_inner(driver));
-            }
+            table::SUCCESS if driver.version() >= OLDEST => return Ok(driver),
             table::SUCCESS => {
                 format!("the driver supports CUDA {} only; {UPDATE}", driver.version())
             }
@@ -120,6 +123,10 @@ impl Driver {
             }
         }
     }
+}
+
+fn no_gpu(reason: String) -> Error {
+    Error::NoGpu { reason }
 }
 
 /// The dynamic loader's own words, which `libloading` keeps in the error's source.

@@ -1,12 +1,14 @@
-//! The CUDA backend: one driver call for each method, in the GPU's primary context.
+//! The CUDA backend: one driver call for each method, in one context.
 
 mod allocator;
 mod code;
 mod context;
 mod copies;
 mod driver;
+mod memcpy;
 pub(crate) mod nvrtc;
 mod pointers;
+mod program;
 mod properties;
 mod repack;
 mod streams;
@@ -16,7 +18,7 @@ mod toolkit;
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
@@ -25,6 +27,9 @@ use self::allocator::Allocator;
 use self::context::Context;
 pub(crate) use self::context::device_count;
 use self::driver::call;
+pub use self::memcpy::{Memcpy, MemcpySide, MemoryType};
+pub(crate) use self::pointers::Memory;
+pub(crate) use self::program::ProgramContext;
 pub(crate) use self::properties::describe;
 use super::pinned_ranges::PinnedRanges;
 use super::{
@@ -65,6 +70,25 @@ pub(crate) fn open(ordinal: usize) -> Result<SharedBackend> {
         urgent_streams: AtomicUsize::new(0),
     });
     Ok(open.entry(ordinal).or_insert(backend).clone())
+}
+
+/// A backend in a program's own context. It makes no memory pool, which would outlive that, and loads
+/// no kernels, which may wait for work that in turn waits for the copy.
+///
+/// # Safety
+/// Once the context has ended, `is_destroyed` is set before the backend is used or dropped.
+pub(crate) unsafe fn borrow(
+    program: ProgramContext,
+    is_destroyed: Arc<AtomicBool>,
+) -> Result<SharedBackend> {
+    let context = program.borrow(is_destroyed)?;
+    Ok(Arc::new(Cuda {
+        info: properties::describe_open(&context, program.ordinal)?,
+        allocator: Allocator::without_pool(context.driver),
+        repack_kernels: Err(Error::Unsupported { what: "repacking", remedy: "copy whole rows" }),
+        urgent_streams: AtomicUsize::new(0),
+        context,
+    }))
 }
 
 struct Cuda {

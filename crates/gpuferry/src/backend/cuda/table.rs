@@ -41,12 +41,22 @@ pub(super) const CAPTURE_MODE_RELAXED: c_int = 2;
 pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
 pub(super) const HOST_REGISTER_PORTABLE: c_uint = 1;
 pub(super) const HOST_REGISTER_READ_ONLY: c_uint = 8;
+pub(super) const POINTER_CONTEXT: c_int = 1;
 pub(super) const POINTER_MEMORY_TYPE: c_int = 2;
 pub(super) const POINTER_DEVICE_POINTER: c_int = 3;
 pub(super) const POINTER_BUFFER_ID: c_int = 7;
+pub(super) const POINTER_IS_MANAGED: c_int = 8;
 pub(super) const POINTER_DEVICE_ORDINAL: c_int = 9;
+pub(super) const POINTER_RANGE_START_ADDR: c_int = 11;
+pub(super) const POINTER_RANGE_SIZE: c_int = 12;
+pub(super) const POINTER_ACCESS_FLAGS: c_int = 16;
+pub(super) const POINTER_MAPPING_SIZE: c_int = 18;
+pub(super) const POINTER_MAPPING_BASE_ADDR: c_int = 19;
+pub(super) const POINTER_ACCESS_FLAG_READ: c_uint = 1;
+pub(super) const POINTER_ACCESS_FLAG_READWRITE: c_uint = 3;
 pub(super) const MEMORY_TYPE_HOST: c_uint = 1;
 pub(super) const MEMORY_TYPE_DEVICE: c_uint = 2;
+pub(super) const MEMORY_TYPE_UNIFIED: c_uint = 4;
 pub(super) const POOL_RELEASE_THRESHOLD: c_int = 4;
 pub(super) const JIT_ERROR_LOG_BUFFER: c_int = 5;
 pub(super) const JIT_ERROR_LOG_BUFFER_SIZE_BYTES: c_int = 6;
@@ -129,7 +139,7 @@ macro_rules! entry_points {
         pub(super) struct $table {
             $(pub(super) $name: unsafe extern "C" fn($($parameter),*) -> c_int,)*
             $(pub(super) $optional: Option<unsafe extern "C" fn($($optional_parameter),*) -> c_int>,)*
-            _library: Library,
+            _library: $crate::host::symbols::Symbols,
         }
 
         impl $table {
@@ -138,11 +148,12 @@ macro_rules! entry_points {
             /// # Safety
             /// The library's symbols have the signatures declared here.
             pub(super) unsafe fn load(library: Library) -> Result<Self, &'static str> {
+                let library = $crate::host::symbols::Symbols::of(library);
                 // SAFETY: the caller vouches for the types, and `Self` keeps the library loaded.
                 unsafe {
                     Ok(Self {
-                        $($name: *library.get(stringify!($name)).map_err(|_| stringify!($name))?,)*
-                        $($optional: library.get(stringify!($optional)).ok().map(|symbol| *symbol),)*
+                        $($name: library.function(stringify!($name)).ok_or(stringify!($name))?,)*
+                        $($optional: library.function(stringify!($optional)),)*
                         _library: library,
                     })
                 }
@@ -168,6 +179,7 @@ entry_points!(Driver {
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
     cuCtxGetDevice(*mut c_int);
+    cuCtxGetId(Handle, *mut usize);
     cuCtxSynchronize();
     cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
@@ -198,6 +210,7 @@ entry_points!(Driver {
     cuMemHostRegister_v2(Handle, usize, c_uint);
     cuMemHostUnregister(Handle);
     cuPointerGetAttributes(c_uint, *mut c_int, *mut *mut c_void, Handle);
+    cuMemcpyAsync(Handle, Handle, usize, Handle);
     cuMemcpyHtoDAsync_v2(Handle, Handle, usize, Handle);
     cuMemcpyDtoHAsync_v2(Handle, Handle, usize, Handle);
     cuMemcpyDtoDAsync_v2(Handle, Handle, usize, Handle);
@@ -212,6 +225,9 @@ entry_points!(Driver {
     cuFuncSetAttribute(Handle, c_int, c_int);
     cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void);
 } optional {
+    // CUDA 12.3 and later.
+    cuFuncGetName(*mut *const c_char, Handle);
+    cuKernelGetName(*mut *const c_char, Handle);
     // CUDA 12.4 and later.
     cuFuncGetParamInfo(Handle, usize, *mut usize, *mut usize);
     cuStreamGetGreenCtx(Handle, *mut Handle);

@@ -187,6 +187,16 @@ struct Begun {
 }
 
 impl StreamTimer {
+    /// Leaves no span, as for a call that was refused.
+    pub(crate) fn discard(mut self) {
+        self.0 = None;
+    }
+
+    /// For work whose name can be asked for only once it has been queued.
+    pub(crate) fn rename(&mut self, name: Arc<str>) {
+        self.0.iter_mut().for_each(|begun| begun.entry.span.name = name.clone());
+    }
+
     /// Leaves out what has been queued so far.
     pub(crate) fn restart(&mut self) {
         if let Some(begun) = &mut self.0 {

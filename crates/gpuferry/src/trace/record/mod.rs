@@ -69,6 +69,12 @@ impl Recording {
         }))
     }
 
+    /// Turns the events that have passed within `timeout` into spans, so that they are no longer needed.
+    pub(crate) fn read_ended_spans(&self, timeout: Duration) {
+        let _ = self.synchronize_timeout(timeout);
+        self.recorder.read_pending();
+    }
+
     /// Waits for the recorded work that is still queued, and ends the recording. If the device was
     /// lost, the trace has what was known by then.
     pub fn finish(self) -> Result<Trace> {

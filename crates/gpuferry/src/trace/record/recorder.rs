@@ -96,10 +96,14 @@ impl Recorder {
         self.state.lock().pending_for(buffer).map(|pending| pending.end.clone()).collect()
     }
 
-    pub(super) fn copy_buffer(&self, buffer: u64) -> Snapshot {
+    pub(super) fn read_pending(&self) {
         // Other threads get the lock in between.
         let batches = self.state.lock().pending.len().div_ceil(READ_AT_ONCE);
         (0..batches).for_each(|_| self.state.lock().read(READ_AT_ONCE));
+    }
+
+    pub(super) fn copy_buffer(&self, buffer: u64) -> Snapshot {
+        self.read_pending();
         let state = self.state.lock();
         state.buffers[&buffer].snapshot(state.pending_for(buffer).count())
     }

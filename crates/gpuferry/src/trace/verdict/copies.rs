@@ -45,7 +45,15 @@ pub(super) fn driver_route(case: &Case<'_>) -> Option<Diagnosis> {
         flat_time(case.machine, span, pageable) / row_share(span.row_bytes, pageable)
     });
     let saving = case.saving(concerned, &work.times(), staged);
-    (!work.0.is_empty()).then(|| on_driver_route(&work, saving))
+    let mut diagnosis = (!work.0.is_empty()).then(|| on_driver_route(&work, saving))?;
+    if case.machine.interposed {
+        diagnosis.finding +=
+            " Such a copy holds its thread, even if the call's name ends in Async.";
+        diagnosis.advice =
+            "Let `gpuferry exec` take these copies, or allocate their memory with cudaMallocHost."
+                .into();
+    }
+    Some(diagnosis)
 }
 
 pub(super) fn on_driver_route(work: &Work<'_>, saving: f64) -> Diagnosis {
@@ -84,7 +92,12 @@ pub(super) fn small_copies(case: &Case<'_>) -> Option<Diagnosis> {
             percent(case.share(times.length())),
             rate(work.bytes() / times.length().max(1e-9))
         ),
-        advice: "Move many at once: with Gather and Scatter, or as one list in Python.".into(),
+        advice: case
+            .worded(
+                "Move many at once: with Gather and Scatter, or as one list in Python.",
+                "Pack the pieces into one buffer and copy that, or use cudaMemcpy2D for rows.",
+            )
+            .into(),
         overhead,
         saving: saving - overhead,
     })

@@ -61,7 +61,8 @@ fn elsewhere(case: &Case<'_>) -> (String, &'static str) {
         parts.entry(what).or_default().push(span);
     }
     let (idle, work) = (percent(case.share(case.idle_time())), case.work.times());
-    let mut finding = format!("For {idle} of the time, no copy or kernel of gpuferry's ran.");
+    let whose = case.worded("gpuferry's", "this process");
+    let mut finding = format!("For {idle} of the time, no copy or kernel of {whose} ran.");
     let parts = parts.into_iter().map(|(what, spans)| (what, Times::of(spans)));
     for (what, times) in parts.filter(|(_, times)| case.share(times.length()) >= LEAST_NAMED) {
         let share = case.share(times.length_outside(&work));

@@ -199,6 +199,11 @@ impl<'a> Case<'a> {
         }
     }
 
+    /// The first is for users of gpuferry's calls, and the second for a program under `gpuferry exec`.
+    fn worded(&self, in_our_terms: &'static str, in_cudas: &'static str) -> &'static str {
+        if self.machine.interposed { in_cudas } else { in_our_terms }
+    }
+
     fn share(&self, time: f64) -> f64 {
         if self.elapsed > 0.0 { (time / self.elapsed).clamp(0.0, 1.0) } else { 0.0 }
     }

@@ -16,8 +16,6 @@ const MOST_CHUNK_COST: f64 = 60e-6;
 /// One each for upload, kernel and download.
 const LEAST_DEPTH: usize = 3;
 
-const CUT_IT_UP: &str = "cut the work into chunks that overlap, with Pipeline or map_chunks";
-
 /// Looks at the work outside pipelines.
 pub(super) fn serial(case: &Case<'_>) -> Option<Diagnosis> {
     let concerned = |span: &Span| span.run.is_none();
@@ -46,6 +44,10 @@ pub(super) fn serial(case: &Case<'_>) -> Option<Diagnosis> {
 }
 
 fn why_serial(case: &Case<'_>, work: &Work<'_>) -> (Cause, &'static str, String) {
+    let cut_it_up = case.worded(
+        "cut the work into chunks that overlap, with Pipeline or map_chunks",
+        "cut the work into chunks on several streams, with cudaMemcpyAsync and pinned memory",
+    );
     let is_on = |kinds: &[StreamKind]| {
         let time = work.time(|span| span.stream_kind.is_some_and(|kind| kinds.contains(&kind)));
         time > work.times().length() / 10.0
@@ -60,12 +62,14 @@ fn why_serial(case: &Case<'_>, work: &Work<'_>) -> (Cause, &'static str, String)
         return (
             Cause::BlockingCalls,
             reason,
-            format!("Where parts are independent, {CUT_IT_UP}."),
+            format!("Where parts are independent, {cut_it_up}."),
         );
     }
     if is_on(&[StreamKind::Legacy]) && is_on(&[StreamKind::Blocking, StreamKind::PerThread]) {
-        let advice =
-            "Use non-blocking streams, such as those of Device::stream, for all of the work.";
+        let advice = case.worded(
+            "Use non-blocking streams, such as those of Device::stream, for all of the work.",
+            "Make your streams with cudaStreamNonBlocking, and put no work on the default one.",
+        );
         return (
             Cause::LegacyStream,
             "as the legacy default stream does with every blocking stream",
@@ -78,11 +82,16 @@ fn why_serial(case: &Case<'_>, work: &Work<'_>) -> (Cause, &'static str, String)
         case.all.only(|span| span.kind == SpanKind::HostWait && span.end <= last_start);
     let streams = |span: &&Span| span.stream != work.0[0].stream;
     if work.0.iter().any(streams) && early_waits.times().length() > work.times().length() / 2.0 {
-        let advice = format!("Queue all the work before you wait, or {CUT_IT_UP}.");
+        let advice = format!("Queue all the work before you wait, or {cut_it_up}.");
         return (Cause::BlockingCalls, "as the host waited between them", advice);
     }
-    let reason = "as each was queued behind the other";
-    (Cause::NoOverlap, reason, format!("Where parts are independent, {CUT_IT_UP}."))
+    let is_default = |span: &&Span| span.stream_kind == Some(StreamKind::Legacy);
+    let reason = if work.0.iter().all(is_default) {
+        "as all were on the default stream"
+    } else {
+        "as each was queued behind the other"
+    };
+    (Cause::NoOverlap, reason, format!("Where parts are independent, {cut_it_up}."))
 }
 
 /// One diagnosis for each fault that any run has. The words are those of its worst run.

@@ -13,7 +13,7 @@ use super::scheduler::{Activity, LONGEST_UNPOLLED, Scheduler};
 use crate::backend::callback;
 use crate::error::{Error, Result};
 use crate::host::backoff::Backoff;
-use crate::host::numa;
+use crate::host::{numa, threads};
 
 /// While jobs only wait for fences, it sleeps for this share of its wait so far, within these limits.
 /// So a copy behind a 200 ms kernel starts some 50 µs late.
@@ -48,8 +48,7 @@ impl ProgressThread {
         let thread = match &*thread {
             Some(running) => running.clone(),
             None => {
-                let builder = std::thread::Builder::new();
-                let started = builder.name("gpuferry-progress".into()).spawn(|| self.run());
+                let started = threads::spawn("gpuferry-progress".into(), || self.run());
                 let started =
                     started.map_err(|error| Error::NoThread { reason: error.to_string() })?;
                 thread.insert(started.thread().clone()).clone()

@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -13,8 +14,8 @@ use super::job::Client;
 use super::protocol::Wakeup;
 use crate::backend::Direction;
 use crate::host::backoff::{self, BusyMutex};
-use crate::host::numa;
 use crate::host::pages::HUGE_PAGE;
+use crate::host::{numa, threads};
 use crate::order::Urgency;
 
 /// Far more than any host's memory keeps busy.
@@ -30,6 +31,8 @@ pub(super) struct WorkerPool {
     wakeup: Wakeup,
     numa_node: Option<usize>,
     started: Mutex<usize>,
+    /// A thread that is started within `dlopen` doesn't run until that has returned.
+    running: AtomicUsize,
 }
 
 pub(super) struct QueuedTask {
@@ -44,8 +47,8 @@ pub(super) struct QueuedTask {
 
 impl WorkerPool {
     pub(super) fn new(numa_node: Option<usize>) -> Arc<Self> {
-        let (queue, started) = Default::default();
-        Arc::new(Self { queue, wakeup: Wakeup::new(MOST_THREADS), numa_node, started })
+        let (queue, started, running) = Default::default();
+        Arc::new(Self { queue, wakeup: Wakeup::new(MOST_THREADS), numa_node, started, running })
     }
 
     /// Has the first `helpers` workers up and looking for work. They are kept on the pool's node if
@@ -57,9 +60,10 @@ impl WorkerPool {
             let (pool, index) = (self.clone(), *started);
             let run = move || {
                 numa::settle_thread(pool.numa_node, cores);
+                pool.running.fetch_add(1, Ordering::Relaxed);
                 pool.serve(index);
             };
-            if std::thread::Builder::new().name(format!("gpuferry-{index}")).spawn(run).is_err() {
+            if threads::spawn(format!("gpuferry-{index}"), run).is_err() {
                 return false;
             }
             *started += 1;
@@ -89,7 +93,7 @@ impl WorkerPool {
     /// Copies one portion for this scheduler on the polling thread, if there is one that suits it.
     pub(super) fn copy_portion(&self, scheduler: usize) -> bool {
         let suits = |queued: &QueuedTask| {
-            let workers = || self.started.try_lock().map_or(0, |all| queued.helpers.min(*all));
+            let workers = || queued.helpers.min(self.running.load(Ordering::Relaxed));
             queued.scheduler == scheduler
                 && (queued.task.portion_bytes() < HUGE_PAGE || workers() < FEWEST_TO_OUTRUN_POLLS)
         };
