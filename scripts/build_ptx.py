@@ -43,7 +43,9 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="fail if any PTX is out of date")
     check = parser.parse_args().check
     nvrtc = load_nvrtc()
-    jobs = [(source, "PTX") for source in sorted(Path("crates").rglob("*.cu"))]
+    # Whole programs are for nvcc.
+    sources = sorted(Path("crates").rglob("*.cu"))
+    jobs = [(source, "PTX") for source in sources if "int main(" not in source.read_text()]
     for source, product in [*jobs, (CUBIN_SOURCE, "CUBIN")]:
         code = compile_source(nvrtc, source, product)
         target = source.with_suffix(f".{product.lower()}")

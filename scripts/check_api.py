@@ -76,7 +76,7 @@ def rust() -> Iterator[str]:
 
 def c() -> Iterator[str]:
     header = (ROOT / "crates/gpuferry-c/include/gpuferry.h").read_text()
-    code = " ".join(re.sub(r"//.*|#.*", "", header).split())
+    code = " ".join(re.sub(r"(?s:/\*.*?\*/)|#.*", "", header).split())
     yield from re.findall(r"GPUFERRY_\w+ = \d+", code)
     yield from re.findall(r"(?:enum \w+ |const char \*)gpuferry_\w+\(.*?\)", code)
 

@@ -62,7 +62,8 @@ def test_random_calls_give_the_drivers_bytes_and_codes(
 def test_the_counts_cover_threads_children_resets_and_exit_handlers(driver, scenes):
     script = '"$0" start threads reset start trip trip_at_exit && "$0" start trip leave_at_once'
     _, report = run_under_exec("sh", "-c", script, scenes, **driver)
-    assert (report["taken"], report["left"]) == ({"copies": 18, "bytes": 144 * MIB}, {})
+    taken = report["taken"]
+    assert (taken["copies"], taken["bytes"], report["left"]) == (18, 144 * MIB, {})
 
 
 def test_a_forked_child_gets_the_drivers_error_and_its_parent_goes_on(driver, scenes):
@@ -168,6 +169,23 @@ def test_a_signals_handler_may_exit_within_a_traced_call(driver, scenes):
     for _ in range(6):
         ended = run_command("exec", "--observe", scenes, "start", "exit_in_a_handler", **driver)
         assert ended.returncode == signal.SIGALRM
+
+
+@pytest.mark.parametrize("options", [[], ["--timeline"]], ids=str)
+def test_a_program_may_empty_the_temporary_folder(driver, scenes, tmp_path, options):
+    script = '"$0" start trip; rm -r "$TMPDIR"/gpuferry-??????; "$0" start trip trip'
+    ended = run_command(
+        "exec", *options, "sh", "-c", script, scenes, **driver, TMPDIR=str(tmp_path)
+    )
+    assert ended.returncode == 0 and "in 2 copies" in ended.stderr and "in 4 copies" in ended.stderr
+
+
+def test_printed_variables_replace_earlier_ones(driver, scenes, tmp_path):
+    earlier = printed_variables("--quiet", "--observe", "--trace", tmp_path / "t.json")
+    later = printed_variables(**earlier)
+    assert later == printed_variables()
+    assert "took 16 MiB" in run(scenes, "start", "trip", **driver | earlier | later).stderr
+    assert not os.listdir(tmp_path)
 
 
 def test_a_trace_that_was_lost_is_named(driver, scenes):

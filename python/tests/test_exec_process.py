@@ -102,6 +102,11 @@ def test_ctrl_c_at_a_terminal_reaches_the_program_once(start):
         assert os.waitstatus_to_exitcode(os.waitpid(command, 0)[1]) == 42
 
 
+def test_a_temporary_folder_that_cannot_be_used_is_named(tmp_path):
+    ended = run_command("exec", "true", TMPDIR=str(tmp_path / "missing"))
+    assert ended.returncode == 125 and "missing; set TMPDIR" in ended.stderr
+
+
 def test_a_program_with_address_sanitizer_starts(tmp_path):
     line = ["cc", "-fsanitize=address", "-x", "c", "-", "-o", tmp_path / "program"]
     if subprocess.run(line, input=b"int main(void) { return 7; }").returncode:

@@ -22,7 +22,7 @@ pub enum gpuferry_status {
     GPUFERRY_ERROR_INVALID_ARGUMENT = 1,
     /// The NVIDIA driver is missing or too old.
     GPUFERRY_ERROR_NO_GPU = 2,
-    /// A graph is being captured on the stream, or on one that it takes turns with.
+    /// A graph is being captured on the stream, or on one that the legacy default stream waits for.
     GPUFERRY_ERROR_STREAM_CAPTURED = 3,
     /// A kernel has faulted, or the context has ended.
     GPUFERRY_ERROR_DEVICE_LOST = 4,

@@ -16,7 +16,7 @@ use crate::values::{count, parsed, positive_count, size, tidy};
 #[derive(Debug, Parser)]
 #[command(name = "gpuferry", version)]
 pub struct Arguments {
-    /// The device to use [default: $GPUFERRY_DEVICE, else auto]
+    /// The device to use, for all but exec [default: $GPUFERRY_DEVICE, else auto]
     #[arg(long, global = true, value_name = "auto|cpu|N", value_parser = parsed::<DeviceSelector>)]
     pub device: Option<DeviceSelector>,
 
@@ -71,7 +71,7 @@ pub enum Command {
 
   gpuferry exec -- python train.py
   gpuferry exec --observe --report run.html -- ./simulation --steps 100
-  export $(gpuferry exec --print-env)")]
+  set -a; eval \"$(gpuferry exec --print-env)\"; set +a")]
 pub struct ExecArguments {
     /// Print no summary of the copies
     #[arg(long, short)]

@@ -30,11 +30,12 @@ pub(crate) unsafe fn copy(
 ) -> Status {
     let process = process::current();
     let Some(memcpy) = &memcpy else { return counted(process, Reason::Array, 0, call()) };
-    let is_on_device = memcpy.sides.iter().all(|side| side.memory_type == MemoryType::Device);
+    let [source, destination] = memcpy.sides.map(|side| side.memory_type);
+    let is_on_one_side = source == destination && source != MemoryType::Unified;
     // SAFETY: the caller's promise.
     unsafe {
         let reason = match process.settings.observe {
-            _ if is_on_device => None,
+            _ if is_on_one_side => None,
             true => Some(Reason::Observed),
             false if !interposition::may_stage(memcpy) => Some(Reason::Small),
             false => match stage(process, memcpy, stream) {

@@ -16,6 +16,7 @@ thread_local!(static MAY_HOLD_LOCKS: Cell<bool> = const { Cell::new(false) });
 pub(crate) struct Process {
     pub(crate) settings: &'static Settings,
     pub(crate) tally: &'static Tally,
+    prints_counts: bool,
     recordings: AtomicI64,
 }
 
@@ -48,14 +49,15 @@ pub(crate) fn current() -> &'static Process {
             libc::atexit(at_exit);
             libc::pthread_atfork(None, None, Some(in_forked_child));
         }
-        // A process may outlive the command and its file.
+        // A process may outlive the command, or run as another user. It then speaks for itself.
         let shared = match &SETTINGS.summary {
             Summary::Shared(path) => File::options().read(true).write(true).open(path).ok(),
             _ => None,
         };
         let shared = shared.and_then(|file| Tally::shared(&file).ok());
+        let prints_counts = shared.is_none() && SETTINGS.summary != Summary::Dropped;
         let tally = shared.unwrap_or_else(|| Box::leak(Box::default()));
-        Process { settings: &SETTINGS, tally, recordings: AtomicI64::new(0) }
+        Process { settings: &SETTINGS, tally, prints_counts, recordings: AtomicI64::new(0) }
     })
 }
 
@@ -74,12 +76,12 @@ impl Process {
             match unsafe { interposition::finish_traces() }.save(path) {
                 Ok(()) => self.tally.add_recordings(-recordings),
                 // The command says so itself.
-                Err(_) if matches!(self.settings.summary, Summary::Shared(_)) => {}
+                Err(_) if !self.prints_counts && self.settings.summary != Summary::Dropped => {}
                 Err(error) => print(format!("gpuferry: no trace was saved: {error}\n")),
             }
         }
         let counts = self.tally.counts();
-        if self.settings.summary == Summary::Printed && !counts.is_empty() {
+        if self.prints_counts && !counts.is_empty() {
             print(format!("{counts}\n"));
         }
     }
@@ -107,7 +109,7 @@ extern "C" fn at_exit() {
 extern "C" fn in_forked_child() {
     let Some(process) = PROCESS.get() else { return };
     process.recordings.store(0, Ordering::Relaxed);
-    if process.settings.summary == Summary::Printed {
+    if process.prints_counts {
         process.tally.clear();
     }
 }

@@ -14,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use gpuferry::interposition::{Counts, Settings, Summary, Tally};
 use gpuferry::trace;
 use serde_json::{Map, Value, json};
+use tempfile::TempDir;
 
 use crate::arguments::{Arguments, ExecArguments, ViewArguments};
 use crate::collisions;
@@ -25,7 +26,11 @@ pub const OWN_FAILURE: u8 = 125;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
-type Variables = Vec<(&'static str, Option<OsString>)>;
+const COUNTS: &str = "counts";
+/// AddressSanitizer would refuse to start behind any preloaded library.
+const ASAN_OPTION: &str = "verify_asan_link_order=0";
+
+type Variables = Vec<(&'static str, OsString)>;
 
 pub fn run(
     Arguments { device, json, command }: &Arguments,
@@ -40,7 +45,7 @@ pub fn run(
         return print_variables(exec, *json).map(|()| ExitCode::SUCCESS);
     }
     let is_traced = exec.observe || exec.views.are_wanted();
-    if exec.quiet && !is_traced {
+    if exec.quiet && !is_traced && !json {
         // With nothing to report, the program can take over this very process.
         let settings = Settings { observe: false, summary: Summary::Dropped, trace: None };
         let error = child::replace_this_process(command_line(exec, &settings)?);
@@ -50,20 +55,23 @@ pub fn run(
     // No thread may start before this, or it would take the signals.
     let signals = child::Signals::block();
     let views = Views::new(&ViewArguments { timeline: is_traced, ..exec.views.clone() })?;
-    let folder = tempfile::Builder::new().prefix("gpuferry-").tempdir();
-    let folder = folder.context("can't make a folder for the program's counts; check TMPDIR")?;
-    let place = std::path::absolute(folder.path())?;
-    let tally = Tally::shared(&File::create_new(place.join("counts"))?)?;
+    let (folder, tally) = shared_folder().with_context(|| {
+        format!(
+            "can't keep the program's counts in {}; set TMPDIR to a folder with room",
+            std::env::temp_dir().display()
+        )
+    })?;
+    let place = folder.path();
     let settings = Settings {
         observe: exec.observe,
-        summary: Summary::Shared(place.join("counts")),
+        summary: Summary::Shared(place.join(COUNTS)),
         trace: is_traced.then(|| place.join("%p.json")),
     };
     let status = match child::run(command_line(exec, &settings)?, &signals) {
         Ok(status) => status,
         Err(error) => return Ok(not_started(&exec.program[0], &error)),
     };
-    let reported = report(exec, *json, &tally.counts(), views, &place);
+    let reported = report(exec, *json, &tally.counts(), views, place);
     drop(folder);
     match reported {
         Err(error) if status.success() => return Err(error),
@@ -73,6 +81,13 @@ pub fn run(
     Ok(child::end_like(status))
 }
 
+/// Where the program's processes leave their counts and traces. Its path is absolute.
+fn shared_folder() -> io::Result<(TempDir, &'static Tally)> {
+    let folder = TempDir::with_prefix("gpuferry-")?;
+    let tally = Tally::shared(&File::create_new(folder.path().join(COUNTS))?)?;
+    Ok((folder, tally))
+}
+
 /// Ours comes last, so that the libraries that were there see the program's calls as before.
 fn variables(settings: &Settings) -> Result<Variables> {
     let (ours, earlier) = (library::path()?, std::env::var_os("LD_PRELOAD").unwrap_or_default());
@@ -80,26 +95,20 @@ fn variables(settings: &Settings) -> Result<Variables> {
     let others =
         others.filter(|path| !path.is_empty() && Path::new(path).file_name() != ours.file_name());
     let preloaded = Vec::from_iter(others.chain([ours.as_os_str()])).join(OsStr::new(":"));
-    // AddressSanitizer would refuse to start behind any preloaded library. The user's options come later, and win.
+    // The user's options come later, and win.
     let options = std::env::var_os("ASAN_OPTIONS").filter(|options| !options.is_empty());
-    let options = Vec::from_iter(["verify_asan_link_order=0".into()].into_iter().chain(options));
+    let has_ours = options
+        .as_ref()
+        .is_some_and(|options| options.as_bytes().starts_with(ASAN_OPTION.as_bytes()));
+    let options =
+        Vec::from_iter((!has_ours).then(|| ASAN_OPTION.into()).into_iter().chain(options));
     let own = [("LD_PRELOAD", preloaded), ("ASAN_OPTIONS", options.join(OsStr::new(":")))];
-    Ok(own
-        .map(|(name, value)| (name, Some(value)))
-        .into_iter()
-        .chain(settings.variables())
-        .collect())
+    Ok(own.into_iter().chain(settings.variables()).collect())
 }
 
 fn command_line(exec: &ExecArguments, settings: &Settings) -> Result<Command> {
     let mut command = Command::new(&exec.program[0]);
-    command.args(&exec.program[1..]);
-    for (name, value) in variables(settings)? {
-        match value {
-            Some(value) => command.env(name, value),
-            None => command.env_remove(name),
-        };
-    }
+    command.args(&exec.program[1..]).envs(variables(settings)?);
     Ok(command)
 }
 
@@ -115,7 +124,6 @@ fn print_variables(exec: &ExecArguments, json: bool) -> Result<()> {
     };
     let (mut lines, mut fields) = (String::new(), Map::new());
     for (name, value) in variables(&settings)? {
-        let Some(value) = value else { continue };
         let value = value.to_str().with_context(|| {
             format!("{name} would be {value:?}, which is no UTF-8; use another path")
         })?;
@@ -160,19 +168,23 @@ fn report(
     folder: &Path,
 ) -> Result<()> {
     let mut report = Report::default();
-    report.recorded = read_traces(folder).context("can't read the program's traces")?;
+    // The program may have emptied the temporary folder.
+    if folder.exists() {
+        report.recorded = read_traces(folder).context("can't read the program's traces")?;
+    }
     if !exec.quiet {
         report.paragraph(counts);
     }
     if counts.unsaved_recordings > 0 {
         report.paragraph(
-            "gpuferry: a trace is missing. A process writes its own at a normal exit, so not if it is killed, calls _exit, still runs, or finds TMPDIR full.",
+            "gpuferry: a trace is missing. A process writes its own at a normal exit, so not if it is killed, still runs, finds TMPDIR full, or calls _exit, as Python's forked workers do.",
         );
     }
     let passed = counts.passed.iter().map(
         |(reason, count)| json!({"reason": reason, "copies": count.copies, "bytes": count.bytes}),
     );
-    report.detail("taken", json!(counts.taken));
+    let (taken, ms) = (counts.taken, counts.taken_time.as_secs_f64() * 1e3);
+    report.detail("taken", json!({"copies": taken.copies, "bytes": taken.bytes, "ms": ms}));
     report.detail("passed", passed.collect::<Value>());
     views.show(&mut report, io::stderr());
     let text = if json { format!("{:#}", report.to_json()) } else { report.text.clone() };

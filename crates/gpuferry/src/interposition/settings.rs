@@ -47,18 +47,15 @@ impl Settings {
         }
     }
 
-    /// Each variable, with its value unless it has to be unset.
-    pub fn variables(&self) -> [(&'static str, Option<OsString>); 3] {
+    /// All of them, so that none of an earlier setting is left.
+    pub fn variables(&self) -> [(&'static str, OsString); 3] {
+        let as_switch = |is_on| if is_on { "1" } else { "0" }.into();
         let summary = match &self.summary {
-            Summary::Printed => None,
-            Summary::Dropped => Some("0".into()),
-            Summary::Shared(path) => Some(path.into()),
+            Summary::Shared(path) => path.into(),
+            other => as_switch(*other == Summary::Printed),
         };
-        [
-            (OBSERVE, self.observe.then(|| "1".into())),
-            (SUMMARY, summary),
-            (TRACE, self.trace.clone().map(Into::into)),
-        ]
+        let trace = self.trace.clone().map_or(as_switch(false), Into::into);
+        [(OBSERVE, as_switch(self.observe)), (SUMMARY, summary), (TRACE, trace)]
     }
 
     /// The file for this process's trace. Only its name may hold `%p`.

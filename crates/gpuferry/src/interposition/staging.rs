@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use super::contexts;
 use super::tally::Reason;
+use super::worth::{LEAST_FLAT, is_worth_staging, may_stage, possible_directions};
 use crate::backend::cuda::{Memcpy, Memory, MemoryType, ProgramContext};
 use crate::backend::{Access, Direction, HostKind, StreamHandle, StreamKind};
 use crate::device::Device;
@@ -14,18 +15,10 @@ use crate::layout::{Block, Side};
 use crate::order::Urgency;
 use crate::route::{CopyReport, RouteChoice};
 use crate::trace::record::StreamTag;
-use crate::transfer::{
-    LEAST_INTERPOSED_FLAT, LEAST_INTERPOSED_ROWS, RawCopy, Transfer, is_worth_interposing,
-};
+use crate::transfer::{RawCopy, Transfer};
 
 /// Counting them reads files.
 static WORKERS: LazyLock<usize> = LazyLock::new(|| Device::builder().worker_count());
-
-/// Whether it is large enough for `try_stage` to look at. It takes a few instructions.
-#[inline]
-pub fn may_stage(memcpy: &Memcpy) -> bool {
-    memcpy.bytes() >= if memcpy.is_pitched { LEAST_INTERPOSED_ROWS } else { LEAST_INTERPOSED_FLAT }
-}
 
 /// Does the copy after the stream's earlier work, and returns once its bytes have arrived, which is
 /// more than any of the driver's calls promises for pageable memory. Otherwise the caller has the
@@ -33,13 +26,51 @@ pub fn may_stage(memcpy: &Memcpy) -> bool {
 ///
 /// # Safety
 /// As for the driver's call.
-#[inline]
 pub unsafe fn try_stage(memcpy: &Memcpy, stream: usize) -> Result<(), Reason> {
+    // Asking the driver takes microseconds, so the numbers decide first.
+    let is_worth = |direction| is_worth_staging(memcpy, direction, *WORKERS);
     if !may_stage(memcpy) {
         return Err(Reason::Small);
+    } else if !possible_directions(memcpy).any(is_worth) {
+        return Err(Reason::OneCore);
+    }
+    let (block, stream) =
+        (memcpy.block().ok().flatten().ok_or(Reason::Invalid)?, StreamHandle(stream));
+    let context = contexts::current().map_err(reason_for)?;
+    // SAFETY: the caller's promise.
+    unsafe { context.check_stream(stream) }.map_err(reason_for)?;
+    let copy = match direction_and_memory(context, memcpy, &block)? {
+        (_, HostKind::Pinned) => return Err(Reason::Pinned),
+        (_, HostKind::Mixed) => return Err(Reason::PartlyRegistered),
+        (direction, _) if !is_worth(direction) => return Err(Reason::Small),
+        (direction, HostKind::Pageable) => RawCopy::of_block(direction, block),
+    };
+    if !pages::are_mapped(&copy.host_span()) {
+        return Err(Reason::Invalid);
+    }
+
+    let attached = contexts::attach(context);
+    let device = attached.device.as_ref().map_err(|error| reason_for(error.clone()))?;
+    if attached.was_refused.load(Ordering::Relaxed) {
+        return Err(Reason::StagingFailed);
     }
     // SAFETY: the caller's promise.
-    unsafe { stage_if_it_gains(memcpy, StreamHandle(stream)) }
+    let tag = unsafe { contexts::tag(device, stream) }.map_err(reason_for)?;
+    // The driver takes a small upload in without waiting for the stream, which the program may rely on.
+    let may_not_wait = copy.direction == Direction::Upload && copy.bytes() < LEAST_FLAT;
+    let backend = &device.shared.backend;
+    let is_idle =
+        |stream| !backend.is_captured(stream) && backend.query_stream(stream).unwrap_or(false);
+    let follows_legacy = matches!(tag.kind, StreamKind::Blocking | StreamKind::PerThread);
+    if may_not_wait && !(is_idle(stream) && (!follows_legacy || is_idle(StreamHandle::LEGACY))) {
+        return Err(Reason::Small);
+    }
+    // SAFETY: the caller's promise, and both sides are what `copy` takes them for.
+    let report = unsafe { stage(device, copy, stream, &tag) }.map_err(reason_for)?;
+    attached
+        .was_refused
+        .fetch_or(report.pinning_refused || report.threads_refused, Ordering::Relaxed);
+    Ok(())
 }
 
 /// The same by either route, so that the bytes have arrived unless it fails. The stream may be null.
@@ -64,68 +95,6 @@ pub unsafe fn copy(memcpy: &Memcpy, stream: usize) -> Result<()> {
         context.check_stream(stream)?;
         try_stage(memcpy, stream.0).or_else(|_| context.copy(memcpy, stream))
     }
-}
-
-/// # Safety
-/// As for `try_stage`.
-#[inline(never)]
-unsafe fn stage_if_it_gains(memcpy: &Memcpy, stream: StreamHandle) -> Result<(), Reason> {
-    let block = memcpy.block().ok().flatten().ok_or(Reason::Invalid)?;
-    // Asking the driver takes microseconds, so the size decides first.
-    let is_worth =
-        |direction, workers| is_worth_interposing(&RawCopy::of_block(direction, block), workers);
-    let may_be_worth = |workers| possible_directions(memcpy).any(|way| is_worth(way, workers));
-    if possible_directions(memcpy).next().is_none() {
-        return Err(Reason::NotOverLink);
-    } else if !may_be_worth(usize::MAX) {
-        return Err(Reason::Small);
-    } else if !may_be_worth(*WORKERS) {
-        return Err(Reason::OneCore);
-    }
-
-    let context = contexts::current().map_err(reason_for)?;
-    // SAFETY: the caller's promise.
-    unsafe { context.check_stream(stream) }.map_err(reason_for)?;
-    let copy = match direction_and_memory(context, memcpy, &block)? {
-        (_, HostKind::Pinned) => return Err(Reason::Pinned),
-        (_, HostKind::Mixed) => return Err(Reason::PartlyRegistered),
-        (direction, _) if !is_worth(direction, *WORKERS) => return Err(Reason::Small),
-        (direction, HostKind::Pageable) => RawCopy::of_block(direction, block),
-    };
-    if !pages::are_mapped(&copy.host_span()) {
-        return Err(Reason::Invalid);
-    }
-
-    let attached = contexts::attach(context);
-    let device = attached.device.as_ref().map_err(|error| reason_for(error.clone()))?;
-    if attached.was_refused.load(Ordering::Relaxed) {
-        return Err(Reason::StagingFailed);
-    }
-    // SAFETY: the caller's promise.
-    let tag = unsafe { contexts::tag(device, stream) }.map_err(reason_for)?;
-    // The driver takes a small upload in without waiting for the stream, which the program may rely on.
-    let may_not_wait = copy.direction == Direction::Upload && copy.bytes() < LEAST_INTERPOSED_FLAT;
-    let backend = &device.shared.backend;
-    let is_idle =
-        |stream| !backend.is_captured(stream) && backend.query_stream(stream).unwrap_or(false);
-    let follows_legacy = matches!(tag.kind, StreamKind::Blocking | StreamKind::PerThread);
-    if may_not_wait && !(is_idle(stream) && (!follows_legacy || is_idle(StreamHandle::LEGACY))) {
-        return Err(Reason::Small);
-    }
-    // SAFETY: the caller's promise, and both sides are what `copy` takes them for.
-    let report = unsafe { stage(device, copy, stream, &tag) }.map_err(reason_for)?;
-    attached
-        .was_refused
-        .fetch_or(report.pinning_refused || report.threads_refused, Ordering::Relaxed);
-    Ok(())
-}
-
-/// Those that agree with what the call says of its pointers.
-fn possible_directions(memcpy: &Memcpy) -> impl Iterator<Item = Direction> {
-    let [source, destination] = memcpy.sides.map(|side| side.memory_type);
-    let up = source != MemoryType::Device && destination != MemoryType::Host;
-    let down = source != MemoryType::Host && destination != MemoryType::Device;
-    [up.then_some(Direction::Upload), down.then_some(Direction::Download)].into_iter().flatten()
 }
 
 /// Asks the driver which way a copy crosses the link, and what its host memory is.

@@ -56,7 +56,7 @@ pub struct Tally {
 }
 
 /// Some copies.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct Count {
     /// Their number.
     pub copies: u64,

@@ -36,13 +36,6 @@ const LEAST_REPACKED: usize = 1 << 20;
 const FEWEST_TO_SCATTER: usize = 8;
 const LEAST_SCATTERED_ROWS: usize = 512 << 10;
 
-/// A program's own call is taken only where staging wins by a margin: from these sizes on, for rows
-/// that the driver is slow at, and for anything else.
-pub(crate) const LEAST_INTERPOSED_ROWS: usize = 128 << 10;
-pub(crate) const LEAST_INTERPOSED_FLAT: usize = 4 << 20;
-/// The driver copies wider rows as fast as contiguous memory.
-const WIDEST_SLOW_ROW: usize = 1023;
-
 #[derive(Clone, Copy)]
 pub(super) struct RouteInputs {
     pub(super) choice: RouteChoice,
@@ -135,17 +128,6 @@ fn best_strategy(backend: &dyn Backend, copy: &RawCopy, inputs: RouteInputs) -> 
         }
     }
     for_pinned(copy, inputs)
-}
-
-/// Whether to stage a copy of pageable memory that a program has asked the driver for.
-pub(crate) fn is_worth_interposing(copy: &RawCopy, workers: usize) -> bool {
-    let (block, host) = (copy.block(), copy.host_side());
-    let has_slow_rows = copy.flat_host_address().is_none()
-        && copy.bytes() >= LEAST_INTERPOSED_ROWS
-        && block.run <= WIDEST_SLOW_ROW
-        && !suits_driver(block, host);
-    // One worker does what the driver's own thread does.
-    has_slow_rows || (copy.bytes() >= LEAST_INTERPOSED_FLAT && workers > 1)
 }
 
 /// One route serves all chunks of an operand, in both directions. Even a small one is staged, since

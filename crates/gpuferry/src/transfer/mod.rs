@@ -20,9 +20,7 @@ mod submit;
 mod tests;
 
 pub(crate) use self::checked::{Resources, Transfer};
-pub(crate) use self::choice::{
-    LEAST_INTERPOSED_FLAT, LEAST_INTERPOSED_ROWS, choose_pipelined_route, is_worth_interposing,
-};
+pub(crate) use self::choice::choose_pipelined_route;
 pub(crate) use self::endpoint::Endpoint;
 pub use self::endpoint::{Destination, Source};
 pub(crate) use self::enqueue::enqueue;
