@@ -11,6 +11,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -42,6 +43,7 @@ static __thread int depth;
 // For the tests. The `count`th call from now that needs a context runs out of memory.
 void fake_fail_at(long count) { __atomic_store_n(&calls_to_failure, count, __ATOMIC_SEQ_CST); }
 long fake_calls_to_failure(void) { return calls_to_failure; }
+int fake_signal_in_query;
 size_t fake_held(CUmemorytype type) { return held[type]; }
 
 static long setting(const char* name, long usual) { return getenv(name) ? atol(getenv(name)) : usual; }
@@ -194,7 +196,7 @@ CUresult cuEventDestroy(CUevent event) ALWAYS(NEEDS_CONTEXT NEEDS_OWN(event) eve
 CUresult cuEventRecord(CUevent event, CUstream stream)
     DOES(NEEDS_OWN(event) NOT_CAPTURING finish_before(stream, 0);
          struct timespec now; clock_gettime(CLOCK_MONOTONIC, &now); event->ms = now.tv_sec * 1e3 + now.tv_nsec / 1e6)
-CUresult cuEventQuery(CUevent event) DOES(NEEDS_OWN(event))
+CUresult cuEventQuery(CUevent event) DOES(NEEDS_OWN(event) if (fake_signal_in_query) raise(fake_signal_in_query))
 CUresult cuEventSynchronize(CUevent event) DOES()
 CUresult cuEventElapsedTime(float* ms, CUevent start, CUevent end) DOES(*ms = end->ms - start->ms)
 

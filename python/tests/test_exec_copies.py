@@ -166,9 +166,8 @@ def test_a_small_upload_is_taken_only_if_it_has_nothing_to_wait_for(driver, scen
 
 @pytest.mark.cpu
 def test_a_signals_handler_may_exit_within_a_traced_call(driver, scenes):
-    for _ in range(6):
-        ended = run_command("exec", "--observe", scenes, "start", "exit_in_a_handler", **driver)
-        assert ended.returncode == signal.SIGALRM
+    ended = run_command("exec", "--observe", scenes, "start", "exit_in_a_handler", **driver)
+    assert ended.returncode == signal.SIGALRM and "a trace is missing" in ended.stderr
 
 
 @pytest.mark.parametrize("options", [[], ["--timeline"]], ids=str)

@@ -25,7 +25,8 @@ pub(crate) fn is_tracing() -> bool {
     SETTINGS.trace.is_some()
 }
 
-/// A signal's handler may call `exit` in the middle of `body`. Saving the trace would then wait forever.
+/// A signal's handler may call `exit` in the middle of `body`. A report would then wait forever, for a lock
+/// of ours or of malloc's.
 pub(crate) fn holding_locks<R>(body: impl FnOnce() -> R) -> R {
     let before = MAY_HOLD_LOCKS.replace(true);
     let value = body();
@@ -70,7 +71,7 @@ impl Process {
     fn report(&self) {
         let recordings = self.recordings.load(Ordering::Relaxed);
         if let Some(path) =
-            self.settings.own_trace().filter(|_| recordings > 0 && !MAY_HOLD_LOCKS.get())
+            self.settings.own_trace().filter(|_| recordings > 0)
         {
             // SAFETY: each of the driver's functions that destroy a context has a wrapper.
             match unsafe { interposition::finish_traces() }.save(path) {
@@ -102,7 +103,9 @@ fn print(text: String) {
 }
 
 extern "C" fn at_exit() {
-    let _ = std::panic::catch_unwind(|| PROCESS.get().map(Process::report));
+    if !MAY_HOLD_LOCKS.get() {
+        let _ = std::panic::catch_unwind(|| PROCESS.get().map(Process::report));
+    }
 }
 
 /// The child reports only what it does itself.

@@ -106,11 +106,12 @@ static void rows_behind_work(void) {
     MUST(CU(cuMemcpy2DAsync)(&rows, blocking) || CU(cuMemcpy2DAsync)(&rows, blocking));
 }
 
+// The recorder holds its lock while it asks about an event.
 static void exit_in_a_handler(void) {
     CUdeviceptr memory;
     MUST(CU(cuMemAlloc)(&memory, 8) || CU(cuMemcpyHtoD)(memory, &memory, 8));
     __typeof__(cuMemcpyHtoD)* copy = CU(cuMemcpyHtoD);
-    signal(SIGALRM, exit), ualarm(2000, 0);
+    signal(SIGALRM, exit), *(int*)by_dlsym("fake_signal_in_query") = SIGALRM;
     for (;;) copy(memory, &memory, 8);
 }
 
