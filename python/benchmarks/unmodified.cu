@@ -1,6 +1,7 @@
 // The CUDA C++ part of unmodified.py. It prints a name and milliseconds on each line.
 //
 // With `sizes` it runs under `gpuferry exec`, and times each wrapper beside the driver's own function.
+// That runs a second time as a control, which shows what chance alone does to the ratio.
 
 #include <cuda.h>
 #include <dlfcn.h>
@@ -120,19 +121,23 @@ static void sizes() {
     decltype(&cuMemcpyDtoH) down[] = {drivers_own(cuMemcpyDtoH, "cuMemcpyDtoH_v2"), cuMemcpyDtoH};
     decltype(&cuMemcpy2D) pitched[] = {drivers_own(cuMemcpy2D, "cuMemcpy2D_v2"), cuMemcpy2D};
     auto compare = [&](size_t width, size_t pitch, size_t rows) {
-        std::vector<double> times[2][2];
-        for (int round = 0; round < (width * rows > 16 * MIB ? 4 : width * rows > MIB ? 12 : 62); round++)
-            for (int turn = 0, side = chance() % 2; turn < 2; turn++, side ^= 1)
+        std::vector<double> times[3][2];
+        int order[] = {0, 1, 2};
+        for (int round = 0; round < (width * rows > 16 * MIB ? 6 : width * rows > 2 * MIB ? 32 : 152); round++) {
+            std::shuffle(order, order + 3, chance);
+            for (int side : order)
                 copies.trip(width, pitch, rows, [&](char* to, const char* from, bool is_up) {
                     CUDA_MEMCPY2D c = {};
                     c.srcMemoryType = is_up ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
                     c.dstMemoryType = is_up ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;
                     c.srcHost = from, c.srcDevice = (size_t)from, c.dstHost = to, c.dstDevice = (size_t)to;
                     c.srcPitch = c.dstPitch = pitch, c.WidthInBytes = width, c.Height = rows;
-                    rows > 1 ? pitched[side](&c) : is_up ? up[side]((size_t)to, from, width) : down[side](to, (size_t)from, width);
+                    rows > 1 ? pitched[side % 2](&c) : is_up ? up[side % 2]((size_t)to, from, width) : down[side % 2](to, (size_t)from, width);
                 }, times[side]);
+        }
         for (int way : {0, 1})
-            printf("%zu rows of %zu in %zu %s %f %f\n", rows, width, pitch, way ? "down" : "up", median(times[0][way]), median(times[1][way]));
+            printf("%zu rows of %zu in %zu %s %f %f %f\n", rows, width, pitch, way ? "down" : "up",
+                   median(times[0][way]), median(times[1][way]), median(times[2][way]));
     };
     for (size_t kib : {4, 64, 1024, 2048, 4096, 8192, 16384, 65536, 262144}) compare(kib << 10, kib << 10, 1);
     for (size_t bytes : {MIB / 8, MIB, 4 * MIB})

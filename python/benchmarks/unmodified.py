@@ -107,15 +107,15 @@ def compare(line: list[str], rounds: int = 1) -> None:
 
 def sizes(program: str) -> None:
     cores = sorted(os.sched_getaffinity(0))
+    print("In µs: the driver, and exec. Then exec less 1 µs (aim 1.05), and the control, as ratios")
     for count in [each for each in (1, 2, 4, 16) if each <= len(cores)]:
-        print(
-            f"On {count} cores, in µs: the driver, exec, and that less 1 µs as a ratio (aim 1.05)"
-        )
+        print(f"On {count} cores")
         chosen = ",".join(map(str, cores[:count]))
         for result in output_of("taskset", "-c", chosen, *EXEC, program, "sizes"):
-            name, *times = result.rsplit(" ", 2)
-            plain, ours = (float(each) * 1e3 for each in times)
-            print(f"  {name:40} {plain:9.1f} {ours:9.1f} {(ours - 1) / plain:6.2f}", flush=True)
+            name, *times = result.rsplit(" ", 3)
+            plain, ours, control = (float(each) * 1e3 for each in times)
+            ratios = f"{(ours - 1) / plain:6.2f} {control / plain:6.2f}"
+            print(f"  {name:40} {plain:9.1f} {ours:9.1f} {ratios}", flush=True)
 
 
 def main(parts: list[str]) -> None:
