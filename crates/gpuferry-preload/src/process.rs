@@ -70,9 +70,7 @@ impl Process {
 
     fn report(&self) {
         let recordings = self.recordings.load(Ordering::Relaxed);
-        if let Some(path) =
-            self.settings.own_trace().filter(|_| recordings > 0)
-        {
+        if let Some(path) = self.settings.own_trace().filter(|_| recordings > 0) {
             // SAFETY: each of the driver's functions that destroy a context has a wrapper.
             match unsafe { interposition::finish_traces() }.save(path) {
                 Ok(()) => self.tally.add_recordings(-recordings),
