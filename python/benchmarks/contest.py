@@ -15,7 +15,7 @@ OURS, PEERS = "gpuferry", ("torch", "cupy")
 
 @dataclasses.dataclass
 class Aim:
-    """Bounds our rate as a multiple of the link's, or of the faster peer's."""
+    """Bounds our rate as a multiple of one contender's, or of the faster peer's."""
 
     against: str
     least: float
@@ -30,9 +30,11 @@ class Case:
     contenders: dict[str, Callable[[Any], Any]]
     aim: Aim
     rounds: int = 9
+    # Seconds before each run, in which gpuferry's workers go to sleep, so that waking them counts.
+    idle: float = 500e-6
 
 
-def measure(case: Case) -> dict[str, tuple[float, float]]:
+def measure(case: Case, collects: bool = True) -> dict[str, tuple[float, float]]:
     """Each contender's median and first time, in seconds. They take turns in a shuffled order."""
     times: dict[str, list[float]] = {name: [] for name in case.contenders}
     order, shuffler = list(case.contenders), random.Random(0)
@@ -43,9 +45,8 @@ def measure(case: Case) -> dict[str, tuple[float, float]]:
                 continue
             arguments, is_right = case.draw()
             torch.cuda.synchronize()
-            # gpuferry's workers go to sleep, so that waking them counts.
             idle_since = time.perf_counter()
-            while time.perf_counter() - idle_since < 500e-6:
+            while time.perf_counter() - idle_since < case.idle:
                 pass
             started = time.perf_counter()
             result = case.contenders[name](arguments)
@@ -55,7 +56,8 @@ def measure(case: Case) -> dict[str, tuple[float, float]]:
                 raise SystemExit(f"{case.name}: {name} gave wrong bytes")
             del result
         shuffler.shuffle(order)
-    gc.collect()
+    if collects:
+        gc.collect()
     return {name: (statistics.median(each[1:]), each[0]) for name, each in times.items()}
 
 

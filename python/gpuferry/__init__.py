@@ -28,6 +28,7 @@ from gpuferry._errors import (
     NoGpuWarning,
     OutOfMemoryError,
     PytreeWarning,
+    RowIndexError,
     SourceInterruptedError,
     StreamCapturedError,
     TransferTimeoutError,
@@ -38,6 +39,7 @@ from gpuferry._gpus import device_count
 from gpuferry._native import DeviceArray, Event
 from gpuferry._pinned import pinned_empty
 from gpuferry._prefetch import Prefetcher, prefetch
+from gpuferry._registration import Registration, pin
 from gpuferry._stream import Stream
 from gpuferry._trace import Span, Trace, Verdict, trace
 
@@ -70,6 +72,8 @@ __all__ = [
     "OutOfMemoryError",
     "Prefetcher",
     "PytreeWarning",
+    "Registration",
+    "RowIndexError",
     "SourceInterruptedError",
     "Span",
     "Stream",
@@ -82,6 +86,7 @@ __all__ = [
     "device_count",
     "get_device",
     "map_chunks",
+    "pin",
     "pinned_empty",
     "prefetch",
     "set_device",

@@ -15,6 +15,8 @@ from gpuferry._errors import ArgumentError, ArrayTypeError, Error, ExportError
 from gpuferry._native import DeviceArray, View
 
 Host = NDArray[Any]
+# A host array, or a view that converts it or takes its rows.
+OnHost = Host | View
 Described = Host | DeviceArray | View
 
 
@@ -60,6 +62,11 @@ def is_array(leaf: Any) -> bool:
     except (TypeError, ValueError, BufferError):
         return False
     return True
+
+
+def is_known_device_array(leaf: Any) -> bool:
+    """A quick test for one array on a device. It misses those of a class that is new to it."""
+    return type(leaf) in ARRAY_TYPES and on_host(leaf) is None
 
 
 def is_sparse_or_masked(array: Any) -> bool:

@@ -26,6 +26,8 @@ def to_device_async(
     device: Any = None,
     keep_shared: bool = False,
     order: Order = "C",
+    dtype: Any = None,
+    rows: Any = None,
 ) -> Transfer[Any]:
     """Starts what `to_device` does, and returns at once, even if the device is busy.
 
@@ -33,12 +35,13 @@ def to_device_async(
     are ready in the order of that library's current stream when you take the result.
     """
     _completions.start()
-    if type(x) is np.ndarray and out is stream is None and keep_shared is False and order == "C":
+    is_usual = out is stream is dtype is rows is None and keep_shared is False and order == "C"
+    if is_usual and type(x) is np.ndarray:
         # The usual call, without the rest, whose code is likely to be out of the caches.
         library = _libraries.choose(using, device)
         job, arrays = library.start_upload([x], False)
         return Transfer([job], _NewArrays(library, arrays, operator.itemgetter(0)))
-    upload = Upload(x, keep_shared, order)
+    upload = Upload(x, keep_shared, order, dtype, rows)
     if device is None:
         device = device_of(stream)
     if out is None:
@@ -67,6 +70,8 @@ def to_host_async(
     using: str | None = None,
     keep_shared: bool = False,
     order: Order = "C",
+    dtype: Any = None,
+    rows: Any = None,
 ) -> Transfer[Any]:
     """Starts what `to_host` does, and returns at once, even if the device is busy.
 
@@ -79,9 +84,8 @@ def to_host_async(
     idle pinned memory for them.
     """
     _completions.start()
-    is_usual = stream is using is None and keep_shared is False and order == "C"
-    is_one = type(d) in _arrays.ARRAY_TYPES and (out is None or type(out) is np.ndarray)
-    if is_usual and is_one and _arrays.on_host(d) is None:
+    is_usual = stream is using is dtype is rows is None and keep_shared is False and order == "C"
+    if is_usual and (out is None or type(out) is np.ndarray) and _arrays.is_known_device_array(d):
         # As in `to_device_async`.
         device, owners = _arrays.device_of(d, "a source", None), set[int]()
         source, carrier = _arrays.in_order(d, device, None, False, owners)
@@ -91,7 +95,8 @@ def to_host_async(
             _arrays.check_fit(source, out)
         copies = Copies(carrier, owners, [0], [source], [result])
         return Transfer(_start_download(copies, snapshot, out is None), _HostArrays(None, result))
-    download, jobs = Download(d, out, stream, using, keep_shared, order, will_wait=False), []
+    download = Download(d, out, stream, using, keep_shared, order, dtype, rows, will_wait=False)
+    jobs = []
     # The transfer keeps the download, but the sources only until its jobs have ended.
     by_device, download.jobs = download.jobs, []
     for copies in by_device:
@@ -105,9 +110,10 @@ def _start_download(copies: Copies, snapshot: bool, are_fresh: bool) -> list[Job
     """Its job, or none if it had to be waited for."""
     sources = _snapshot(copies) if snapshot else copies.on_device
     if sources is None:
-        _native.copy_all(copies.stream, copies.on_device, copies.on_host, are_fresh)
+        sources = copies.conversion.of_all(copies.on_device)
+        _native.copy_all(copies.stream, sources, copies.on_host, are_fresh)
         return []
-    carrier = _copy_stream("download", copies)
+    carrier, sources = _copy_stream("download", copies), copies.conversion.of_all(sources)
     return [_native.start_copies(carrier, sources, copies.on_host, are_fresh, copies.on_device)]
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from gpuferry import _arrays, _dtypes, _native, _pytree
 from gpuferry._arrangement import Arrangement
 from gpuferry._arrays import Host
+from gpuferry._conversion import Conversion
 from gpuferry._errors import ArrayTypeError, Error, ExportError
 from gpuferry._library import Library
 from gpuferry._native import DeviceArray, Job
@@ -19,8 +20,10 @@ class Batch:
     Each method may be called again after Ctrl-C.
     """
 
-    def __init__(self, item: Any, library: Library, arrangement: Arrangement) -> None:
-        self._library, self._arrangement = library, arrangement
+    def __init__(
+        self, item: Any, library: Library, arrangement: Arrangement, conversion: Conversion
+    ) -> None:
+        self._library, self._arrangement, self._conversion = library, arrangement, conversion
         self._leaves, self._structure = _pytree.flatten(item, "batch")
         self._sources: dict[int, Host] = {}
         self._arrays: list[DeviceArray] = []
@@ -47,9 +50,12 @@ class Batch:
             moving = [leaves[position] for position in self._positions]
             sources = list(self._arrangement.apply(moving, enumerate(sources)).values())
         try:
-            self._for_each_source(self._library.check_dtype)
+            conversion, check = self._conversion, self._library.check_dtype
+            self._for_each_source(
+                check if conversion.is_plain else lambda source: check(conversion.of(source))
+            )
             self._job, self._arrays = stream.device._allocate(
-                _native.start_upload, stream, sources, will_wait=False
+                _native.start_upload, stream, conversion.of_all(sources), will_wait=False
             )
         except Error as error:
             self._error = error

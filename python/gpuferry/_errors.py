@@ -16,6 +16,10 @@ class ArgumentError(Error, ValueError):
     """An argument is out of range, or doesn't fit another."""
 
 
+class RowIndexError(ArgumentError, IndexError):
+    """An index in `rows` names no row of its table."""
+
+
 class ArrayTypeError(Error, TypeError):
     """Something is no array, lies on the wrong side of the link, or has the wrong element type."""
 

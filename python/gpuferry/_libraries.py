@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuferry import _dtypes, _native, _peers, _tensors
 from gpuferry._arrangement import Arrangement, Axes, Order
-from gpuferry._arrays import Host
+from gpuferry._arrays import OnHost
 from gpuferry._device import Device, default_device
 from gpuferry._dtypes import Dtype
 from gpuferry._errors import ArgumentError, LibraryError
@@ -113,7 +113,7 @@ class _Torch(Allocating):
         # `data` has a version of its own. A view would trip autograd when a neighbour changes.
         return lambda offset, shape: cut(shape, _strides(shape), offset // size).data
 
-    def check_dtype(self, array: Host) -> None:
+    def check_dtype(self, array: OnHost) -> None:
         _dtypes.to_torch(_dtypes.native(array.dtype))
 
     def transposed(self, array: Any, axes: Axes) -> Any:
@@ -154,7 +154,7 @@ class _Cupy(Allocating):
         ndarray, start, dtype = self.module.ndarray, block.data, self._checked(dtype)
         return lambda offset, shape: ndarray(shape, dtype, start + offset)
 
-    def check_dtype(self, array: Host) -> None:
+    def check_dtype(self, array: OnHost) -> None:
         self._checked(_dtypes.native(array.dtype))
 
     @staticmethod

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuferry import _arrangement, _dtypes, _native
 from gpuferry._arrangement import Arrangement, Axes, Order
-from gpuferry._arrays import Host
+from gpuferry._arrays import OnHost
 from gpuferry._device import Device
 from gpuferry._dtypes import Dtype
 from gpuferry._native import DeviceArray, Job, View
@@ -54,7 +54,7 @@ class Library:
         """Whether nothing will change this array ahead of the work that is on `stream()` now."""
         return False
 
-    def check_dtype(self, array: Host) -> None:
+    def check_dtype(self, array: OnHost) -> None:
         """Raises if the library has no such elements."""
         _dtypes.native(array.dtype)
 
@@ -67,16 +67,16 @@ class Library:
     def share_with_current_stream(self, arrays: list[Any]) -> None:
         """Tells its allocator that the current stream uses arrays which another one may own."""
 
-    def upload(self, arrays: list[Host], stream: _native.Stream | None) -> list[Any]:
+    def upload(self, arrays: list[OnHost], stream: _native.Stream | None) -> list[Any]:
         """The library's arrays with the contents of these host arrays."""
         return self.adopt(self._upload(arrays, stream))
 
-    def start_upload(self, arrays: list[Host], is_urgent: bool) -> tuple[Job, list[Any]]:
+    def start_upload(self, arrays: list[OnHost], is_urgent: bool) -> tuple[Job, list[Any]]:
         """A job, and the arrays that it fills: the library's, or `DeviceArray`s to adopt."""
         stream = self.device._copy_streams("upload", None, is_urgent)
         return self.device._allocate(_native.start_upload, stream, arrays, will_wait=False)
 
-    def _upload(self, arrays: list[Host], stream: _native.Stream | None) -> list[DeviceArray]:
+    def _upload(self, arrays: list[OnHost], stream: _native.Stream | None) -> list[DeviceArray]:
         return self.device._allocate(_native.upload, stream or self.device._own_stream(), arrays)
 
     def adopt(self, arrays: list[DeviceArray]) -> list[Any]:
@@ -131,7 +131,7 @@ class Allocating(Library, abc.ABC):
     def cutter(self, block: Any, dtype: Dtype) -> Cutter:
         """Makes contiguous arrays within an array of bytes, given their offset and shape."""
 
-    def upload(self, arrays: list[Host], stream: _native.Stream | None) -> list[Any]:
+    def upload(self, arrays: list[OnHost], stream: _native.Stream | None) -> list[Any]:
         current = self.stream()
         may_wait = _is_too_large_to_bounce(arrays)
         if may_wait or len(arrays) <= _MOST_DIRECT:
@@ -142,7 +142,7 @@ class Allocating(Library, abc.ABC):
             stream.wait_event(current.record())
         return results
 
-    def start_upload(self, arrays: list[Host], is_urgent: bool) -> tuple[Job, list[Any]]:
+    def start_upload(self, arrays: list[OnHost], is_urgent: bool) -> tuple[Job, list[Any]]:
         current = self.stream()
         may_wait = _is_too_large_to_bounce(arrays)
         if not (may_wait or (len(arrays) <= _MOST_DIRECT and current.is_idle())):
@@ -153,7 +153,7 @@ class Allocating(Library, abc.ABC):
         return job, [result for result, _ in made]
 
     def _upload_one(
-        self, array: Host, current: _native.Stream, stream: _native.Stream | None, may_wait: bool
+        self, array: OnHost, current: _native.Stream, stream: _native.Stream | None, may_wait: bool
     ) -> Any:
         result, view = self._empty_like(array)
         carrier = current
@@ -205,7 +205,7 @@ class Allocating(Library, abc.ABC):
         if isinstance(source, DeviceArray):
             self._bounce_buffers.add(stream.record(), source.nbytes)
 
-    def _empty_like(self, source: Host | View | DeviceArray) -> tuple[Any, View]:
+    def _empty_like(self, source: OnHost | DeviceArray) -> tuple[Any, View]:
         shape, dtype = source.shape, _dtypes.native(source.dtype)
         try:
             array, address = self.empty(shape, dtype)
@@ -215,5 +215,5 @@ class Allocating(Library, abc.ABC):
         return array, View(array, address, shape, None, dtype)
 
 
-def _is_too_large_to_bounce(arrays: list[Host]) -> bool:
+def _is_too_large_to_bounce(arrays: list[OnHost]) -> bool:
     return sum([array.nbytes for array in arrays]) > _MOST_BOUNCED_BYTES

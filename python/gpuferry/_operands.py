@@ -18,12 +18,14 @@ from gpuferry import (
     _tensors,
 )
 from gpuferry._arrangement import Arrangement, Order
-from gpuferry._arrays import Described, Host
+from gpuferry._arrays import Described, Host, OnHost
+from gpuferry._conversion import NO_CONVERSION, Conversion, conversion_to
 from gpuferry._device import Device, get_device
 from gpuferry._errors import ArgumentError, ArrayTypeError, Error
 from gpuferry._library import Library
 from gpuferry._native import DeviceArray, View
 from gpuferry._pytree import Structure
+from gpuferry._rows import Rows
 from gpuferry._stream import device_of, on_device
 
 _T = TypeVar("_T")
@@ -40,7 +42,9 @@ class Copies:
     # Among the pytree's arrays.
     positions: list[int]
     on_device: list[DeviceArray | View]
-    on_host: list[Host] = dataclasses.field(default_factory=list)
+    on_host: list[OnHost] = dataclasses.field(default_factory=list)
+    # What a download does with `on_device`.
+    conversion: Conversion = NO_CONVERSION
 
     def other_streams(self) -> list[_native.Stream]:
         """Where else than on `stream` later work on the device's arrays is likely to go."""
@@ -63,23 +67,36 @@ class Copies:
 class Upload:
     """The host arrays of a pytree, and then their copies."""
 
-    def __init__(self, x: Any, keep_shared: bool, order: Order) -> None:
+    def __init__(self, x: Any, keep_shared: bool, order: Order, dtype: Any, rows: Any) -> None:
         _arrangement.check(keep_shared, order)
-        self._keep_shared, self._order = keep_shared, order
+        # Another order would move the axis that has the rows.
+        self._keep_shared, self._order = keep_shared, order if rows is None else "C"
+        self._conversion, self._rows = conversion_to(dtype), None if rows is None else Rows(rows)
         self._leaves, self.structure = _pytree.flatten(x, "x")
         self.structure.check_is_no_mistake()
-        self._sources = self._leaves
+        self._arrays = self._leaves
         if not {np.ndarray}.issuperset(map(type, self._leaves)):
-            self._sources = self.structure.map(_source, self._leaves)
+            self._arrays = self.structure.map(_source, self._leaves)
+        self._sources: list[OnHost] = self._arrays
+        if dtype is not None or rows is not None:
+            self._sources = self.structure.map(self._source_for, self._arrays)
+
+    def _source_for(self, array: Host) -> OnHost:
+        taken: OnHost = array if self._rows is None else self._rows.of(array)
+        return self._conversion.of(taken)
 
     def to_new(
-        self, library: Library, copy: Callable[[list[Host]], _T]
+        self, library: Library, copy: Callable[[list[OnHost]], _T]
     ) -> tuple[_T, Callable[[list[Any]], Any]]:
         """What `copy` gives for the arrays, and a function that makes a pytree of their copies."""
         structure, sources = self.structure, self._sources
         arrangement = library.arrangement(self._keep_shared, self._order)
         if not arrangement.is_plain:
-            sources = list(arrangement.apply(self._leaves, enumerate(sources)).values())
+            chosen = arrangement.apply(self._leaves, enumerate(self._arrays))
+            sources = [
+                sources[at] if array is self._arrays[at] else self._conversion.of(array)
+                for at, array in chosen.items()
+            ]
         try:
             copied = copy(sources)
         except ArrayTypeError as error:
@@ -113,7 +130,10 @@ class Upload:
             raise error
         structure.map(_arrays.check_fit, self._sources, _in_order(on_host, jobs), name="out")
         for position, array in on_host.items():
-            _copy_on_host(_source(self._sources[position]), array)
+            source = _source(self._arrays[position])
+            if self._rows is not None:
+                source = np.asarray(source[self._rows.index_for(source)])
+            _copy_on_host(self._conversion.on_host(source), array)
         for copies in jobs:
             copies.on_host = [self._sources[position] for position in copies.positions]
         return jobs
@@ -130,10 +150,18 @@ class Download:
         using: str | None,
         keep_shared: bool,
         order: Order,
+        dtype: Any,
+        rows: Any,
         *,
         will_wait: bool,
     ) -> None:
         _arrangement.check(keep_shared, order)
+        if rows is not None and out is None:
+            raise ArgumentError(
+                "rows says where in out the result goes, and there is no out; give the table as "
+                "out, or index the array on the device"
+            )
+        self._conversion = conversion = conversion_to(dtype)
         self._wants_tensors = _libraries.means_cpu_tensors(using)
         (leaves, self.structure), self._out = _pytree.flatten(d, "d"), out
         self.structure.check_is_no_mistake()
@@ -144,11 +172,14 @@ class Download:
             lambda each: _arrays.device_of(each, "a source", fallback),
             stream,
         )
+        for copies in self.jobs:
+            copies.conversion = conversion
         if out is not None:
-            self._prepare_out(on_host)
+            self._prepare_out(on_host, None if rows is None else Rows(rows))
             return
+        if self._wants_tensors or not conversion.is_plain:
+            dtypes = [each.dtype for each in self._converted(on_host)]
         if self._wants_tensors:
-            dtypes = [each.dtype for each in _in_order(on_host, self.jobs)]
             self.structure.map(lambda dtype: _dtypes.to_torch(_dtypes.native(dtype)), dtypes)
         self._arrangement = Arrangement(keep_shared, order)
         if not self._arrangement.is_plain:
@@ -170,27 +201,49 @@ class Download:
             arrays = self._arrangement.restore(tensors, _tensors.transposed)
         return self.structure.unflatten(arrays)
 
-    def _prepare_out(self, on_host: dict[int, Host]) -> None:
+    def _converted(self, on_host: dict[int, Host]) -> list[Described]:
+        """All its arrays, as their copies take them."""
+        sources, conversion = _in_order(on_host, self.jobs), self._conversion
+        return sources if conversion.is_plain else self.structure.map(conversion.of, sources)
+
+    def _prepare_out(self, on_host: dict[int, Host], rows: Rows | None) -> None:
         structure = self.structure
-        outs = structure.map(_destination, structure.arrays_in(self._out), name="out")
-        structure.map(_arrays.check_fit, _in_order(on_host, self.jobs), outs, name="out")
+        tables = structure.map(_destination, structure.arrays_in(self._out), name="out")
+        outs: list[Any] = tables
+        if rows is not None:
+            structure.map(lambda table: _arrays.check_writable(table, "out"), tables, name="out")
+            outs = structure.map(rows.of, tables, name="out")
+        structure.map(_arrays.check_fit, self._converted(on_host), outs, name="out")
         for position, array in on_host.items():
-            _copy_on_host(array, outs[position])
+            source, table = self._conversion.on_host(array), tables[position]
+            if rows is None:
+                _copy_on_host(source, table)
+            else:
+                table[rows.index_for(table)] = source.copy()
         for copies in self.jobs:
             copies.on_host = [outs[position] for position in copies.positions]
 
     def _allocate(self, on_host: dict[int, Host], will_wait: bool) -> None:
-        results = {
-            position: np.array(array, _dtypes.native(array.dtype), order="C")
-            for position, array in on_host.items()
-        }
+        conversion, results = self._conversion, {}
+        for position, array in on_host.items():
+            source = conversion.on_host(array)
+            results[position] = np.array(source, self._result_type(array), order="C")
         for copies in self.jobs:
             if will_wait:
                 # Then the device is likelier to be idle, and an earlier result's memory free.
                 copies.stream._catch_up()
-            copies.on_host = _pinned.new_results(copies.stream.device, copies.on_device, will_wait)
-            results.update(zip(copies.positions, copies.on_host, strict=True))
+            sources = conversion.of_all(copies.on_device)
+            new = _pinned.new_results(copies.stream.device, sources, will_wait)
+            if not conversion.is_plain:
+                pairs = zip(new, copies.on_device, strict=True)
+                new = [result.view(self._result_type(source)) for result, source in pairs]
+            copies.on_host = list(new)
+            results.update(zip(copies.positions, new, strict=True))
         self._results = list(map(results.__getitem__, sorted(results)))
+
+    def _result_type(self, source: Described) -> _dtypes.Dtype:
+        dtype = self._conversion.result_type(source.dtype)
+        return _dtypes.native(dtype) if self._wants_tensors else dtype
 
 
 def _source(leaf: Any) -> Host:

@@ -18,6 +18,7 @@ from typing import Any, Self
 from gpuferry import _arrangement, _libraries, _native
 from gpuferry._arrangement import Order
 from gpuferry._batch import Batch
+from gpuferry._conversion import Conversion, conversion_to
 from gpuferry._errors import (
     ArgumentError,
     ForkError,
@@ -44,6 +45,7 @@ def prefetch(
     keep_shared: bool = False,
     order: Order = "C",
     resumable: bool = False,
+    dtype: Any = None,
 ) -> "Prefetcher":
     """Yields the items of `iterable` on the device, while up to `depth` further ones upload.
 
@@ -61,7 +63,10 @@ def prefetch(
         raise ArgumentError(f"{type(iterable).__name__} has no state_dict(); leave resumable out")
     _arrangement.check(keep_shared, order)
     depth, library = whole_number("depth", depth, 1), _libraries.choose(using, device)
-    return Prefetcher(_Feed(iterable, depth, library, keep_shared, order, bool(resumable)))
+    feed = _Feed(
+        iterable, depth, library, keep_shared, order, conversion_to(dtype), bool(resumable)
+    )
+    return Prefetcher(feed)
 
 
 @dataclasses.dataclass
@@ -73,6 +78,7 @@ class _Feed:
     library: Library
     keep_shared: bool
     order: Order
+    conversion: Conversion
     is_resumable: bool
     has_warned: bool = False
 
@@ -307,7 +313,7 @@ class _Pass:
         if received[0] is _END:
             return _Turn(), True
         arrangement = feed.library.arrangement(feed.keep_shared, feed.order)
-        batch = Batch(received[0], feed.library, arrangement)
+        batch = Batch(received[0], feed.library, arrangement, feed.conversion)
         if batch.left_on_host and not feed.has_warned:
             feed.has_warned = True
             warn(

@@ -19,6 +19,8 @@ def to_device(
     device: Any = None,
     keep_shared: bool = False,
     order: Order = "C",
+    dtype: Any = None,
+    rows: Any = None,
 ) -> Any:
     """Copies host arrays to the device. On return `x` is free to change.
 
@@ -35,20 +37,30 @@ def to_device(
             chose, or the current GPU of the `using` library.
         keep_shared: Arrays that are the same, as tied weights are, move once and give one object.
         order: "C" for row-major results, or "K" to keep each array's order, such as channels-last.
+        dtype: A type to convert each array to on the way, as `astype` would; or a mapping from type
+            to type, which leaves the other types as they are.
+        rows: Indices along the first axis, to move `x[rows]` without making that on the host.
 
     Returns:
         `out`, or new arrays in containers like those of `x`, by default `DeviceArray`s.
     """
-    if type(x) is np.ndarray and out is stream is None and keep_shared is False and order == "C":
-        # The usual call, without the microsecond that the rest would add to a small copy.
-        return _libraries.choose(using, device).upload([x], None)[0]
-    upload = Upload(x, keep_shared, order)
+    is_usual = stream is dtype is rows is None and keep_shared is False and order == "C"
+    if is_usual and type(x) is np.ndarray:
+        # The usual calls, without the microseconds that the rest would add to a small copy.
+        if out is None:
+            return _libraries.choose(using, device).upload([x], None)[0]
+        if using is device is None and _arrays.is_known_device_array(out):
+            view, carrier = _arrays.in_order(out, _arrays.device_of(out, "out", None), None, True)
+            _arrays.check_fit(x, view)
+            _native.copy(carrier, x, view)
+            return out
+    upload = Upload(x, keep_shared, order, dtype, rows)
     if device is None:
         device = device_of(stream)
     if out is None:
         library = _libraries.choose(using, device)
-        carrier = on_device(stream, library.device)
-        arrays, assemble = upload.to_new(library, lambda each: library.upload(each, carrier))
+        given = on_device(stream, library.device)
+        arrays, assemble = upload.to_new(library, lambda each: library.upload(each, given))
         return assemble(arrays)
     for copies in upload.into(out, stream, using, device):
         copies.run(
@@ -65,6 +77,8 @@ def to_host(
     using: str | None = None,
     keep_shared: bool = False,
     order: Order = "C",
+    dtype: Any = None,
+    rows: Any = None,
 ) -> Any:
     """Copies device arrays to the host, after their library's pending work, and waits for that.
 
@@ -77,21 +91,26 @@ def to_host(
         using: "torch" for CPU tensors in place of NumPy arrays.
         keep_shared: As for `to_device`.
         order: As for `to_device`.
+        dtype: As for `to_device`.
+        rows: Indices along the first axis of `out`, for the effect of `out[rows] = d`.
 
     Returns:
         `out`, or new, writable arrays in containers like those of `d`. Large ones are pinned while
         the device's budget lasts.
     """
-    is_usual = out is stream is using is None and keep_shared is False and order == "C"
-    if is_usual and type(d) in _arrays.ARRAY_TYPES and _arrays.on_host(d) is None:
-        # Without the microseconds that the rest would add to a small copy.
+    is_usual = stream is using is dtype is rows is None and keep_shared is False and order == "C"
+    if is_usual and (out is None or type(out) is np.ndarray) and _arrays.is_known_device_array(d):
+        # As in `to_device`.
         source, carrier = _arrays.in_order(d, _arrays.device_of(d, "a source", None), None)
-        carrier._catch_up()
-        result = _pinned.new_result(carrier.device, source.shape, _dtypes.native(source.dtype))
-        _native.copy(carrier, source, result, False, True)
+        if (result := out) is None:
+            carrier._catch_up()
+            result = _pinned.new_result(carrier.device, source.shape, _dtypes.native(source.dtype))
+        else:
+            _arrays.check_fit(source, out)
+        _native.copy(carrier, source, result, False, out is None)
         return result
-    download = Download(d, out, stream, using, keep_shared, order, will_wait=True)
+    download = Download(d, out, stream, using, keep_shared, order, dtype, rows, will_wait=True)
     for copies in download.jobs:
-        sides = copies.on_device, copies.on_host
+        sides = copies.conversion.of_all(copies.on_device), copies.on_host
         copies.run(download.structure, _native.copy_all, copies.stream, *sides, out is None)
     return download.result()

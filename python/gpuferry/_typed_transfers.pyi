@@ -21,6 +21,8 @@ class _Options(TypedDict, total=False):
     stream: Any
     keep_shared: bool
     order: Order
+    dtype: Any
+    rows: Any
 
 class _UploadOptions(_Options, total=False):
     device: Any

@@ -57,6 +57,10 @@ impl From<Error> for Failure {
             | Error::ShapeMismatch { .. }
             | Error::ChunkTooLarge { .. }
             | Error::WrongDevice { .. } => bad_argument(message),
+            Error::PinnedOverlap { .. } => bad_argument(
+                "a part of this array is pinned already; pin one array that holds them both".into(),
+            ),
+            Error::RowOutOfRange { .. } => Self::Named("RowIndexError", message),
             Error::OutOfDeviceMemory { requested, free, .. } => Self::Named(
                 "OutOfMemoryError",
                 format!(

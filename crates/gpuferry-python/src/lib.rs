@@ -1,6 +1,7 @@
 //! `gpuferry._native`: the library's calls on Python's arrays. The package in `python/gpuferry`
 //! checks the arguments, knows the other libraries, and is the only caller.
 
+mod adapters;
 mod array;
 mod copy;
 mod device;
@@ -14,6 +15,7 @@ mod package;
 mod pinned;
 mod pipeline;
 mod process;
+mod registration;
 mod results;
 mod stream;
 mod trace;
@@ -26,6 +28,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        adapters::{convert_bytes, converted, taken_rows},
         array::DeviceArray,
         copy::{copy, copy_all, queue_copy, start_copies},
         device::{Device, device_from_environment, gpu_count, parse_device},
@@ -36,6 +39,7 @@ mod _native {
         package::configure,
         pinned::PinnedMemory,
         pipeline::{fits_pipeline, run_pipeline},
+        registration::Registration,
         results::small_results,
         stream::Stream,
         trace::{Recording, Trace, has_trace_file},

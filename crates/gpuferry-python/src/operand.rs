@@ -36,7 +36,7 @@ fn data_of(array: &Bound<'_, PyUntypedArray>) -> usize {
     unsafe { (*array.as_array_ptr()).fields.data }.expose_provenance()
 }
 
-fn dtype_of<'py>(array: &Operand<'py>) -> Result<Bound<'py, PyArrayDescr>> {
+pub(crate) fn dtype_of<'py>(array: &Operand<'py>) -> Result<Bound<'py, PyArrayDescr>> {
     Ok(if let Ok(ours) = array.cast_exact::<DeviceArray>() {
         ours.get().dtype.bind(array.py()).clone()
     } else if let Ok(view) = array.cast_exact::<View>() {

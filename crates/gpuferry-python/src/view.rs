@@ -1,4 +1,4 @@
-//! Other libraries' device memory.
+//! Arrays that the package describes by their numbers.
 
 use gpuferry::RawArray;
 use numpy::{PyArrayDescr, PyArrayDescrMethods};
@@ -7,7 +7,7 @@ use pyo3::types::{PyList, PyTuple};
 
 use crate::error::{Result, bad_argument};
 
-/// Another library's device memory, which `owner` keeps alive.
+/// Another library's device memory, or any array that is converted or indexed, which `owner` keeps alive.
 #[pyclass(frozen, module = "gpuferry._native")]
 pub(crate) struct View {
     pub(crate) elements: RawArray,

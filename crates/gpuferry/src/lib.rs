@@ -17,6 +17,7 @@
 //! | Copy any memory without waiting, and await it | [`Stream::copy_async`], [`Stream::upload_async`], [`Stream::download_async`] |
 //! | Copy in stream order without waiting | [`Stream::scope`] or [`Stream::start_upload`], with a [`PinnedBuffer`] or [`Device::register`] |
 //! | Copy a crop, a channel, a transpose or many pieces | [`Layout`], [`PitchedBuffer`], [`Gather`], [`Scatter`] |
+//! | Convert elements, or take rows by index, on the way | [`Converted`], [`Strided::take_rows`] |
 //! | Order streams, or put one first | [`Stream::record`], [`Stream::wait_event`], [`Priority`] |
 //! | Work with another CUDA library | [`Device::foreign_stream`], [`Device::foreign_buffer`], [`Stream::with_raw`], [`Batch`] |
 //! | Find races in `unsafe` code | [`DeviceBuilder::check_races`] |
@@ -28,6 +29,7 @@
 
 mod backend;
 mod device;
+mod element;
 mod error;
 mod host;
 mod info;
@@ -53,6 +55,7 @@ pub use bytemuck::Pod;
 
 pub use crate::backend::StreamKind;
 pub use crate::device::{Device, DeviceBuilder, DeviceSelector, MemoryStats};
+pub use crate::element::{Bool, Convertible, ElementType};
 pub use crate::error::{Error, HandoverError, Result};
 pub use crate::host::output_file::OutputFile;
 pub use crate::info::{DeviceInfo, DeviceKind, Version};
@@ -61,7 +64,8 @@ pub use crate::kernel::{
 };
 pub use crate::layout::{Layout, RawArray};
 pub use crate::memory::{
-    DeviceBuffer, DeviceView, DeviceViewMut, PinnedBuffer, PitchedBuffer, Registered,
+    DeviceBuffer, DeviceView, DeviceViewMut, PinnedBuffer, PitchedBuffer, RawRegistration,
+    Registered,
 };
 pub use crate::pipeline::{Chunk, FramePipeline, Pipeline, PipelineSummary};
 pub use crate::race::{CallSite, Race, RaceAccess};
@@ -71,8 +75,8 @@ pub use crate::stream::{
     Scope, Stream, StreamBuilder,
 };
 pub use crate::transfer::{
-    Destination, Gather, HostMemory, HostSlices, Lent, OwnedDestination, OwnedSource, Scatter,
-    Source, Strided,
+    Converted, Destination, Gather, HostMemory, HostSlices, IndexedRows, Lent, OwnedDestination,
+    OwnedSource, Scatter, Source, Strided,
 };
 
 #[cfg(doctest)]

@@ -34,7 +34,8 @@ pub(crate) fn rows(
 ) -> Block {
     let axis = Axis { extent: count, strides: [pitch as isize, width as isize] };
     let axes = (count > 1).then_some(axis).into_iter().collect();
-    let upload = Block { addresses: [address, 1 << 40], run: width, axes }.merged();
+    let upload =
+        Block { addresses: [address, 1 << 40], run: width, axes, conversion: None }.merged();
     if direction == Direction::Download { upload.reversed() } else { upload }
 }
 

@@ -243,7 +243,7 @@ pub(crate) trait Backend: Send + Sync {
         self.host_kind(address, bytes) == HostKind::Pinned
     }
 
-    /// Copies a block that is not empty and is [pitched](Block::is_pitched).
+    /// Copies a block that is not empty, converts nothing and is [pitched](Block::is_pitched).
     ///
     /// # Safety
     /// Both sides are valid, no byte of the destination is in the block twice, and nothing conflicts
@@ -251,7 +251,7 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn copy(&self, direction: Direction, block: &Block, stream: StreamHandle) -> Result<()>;
     /// Whether it has the kernels for `repack` and `copy_runs`.
     fn can_repack(&self) -> bool;
-    /// Copies any block that is not empty with a kernel, whose threads follow the block's order.
+    /// Copies or converts any block that is not empty with a kernel, whose threads follow the block's order.
     /// Returns false, with nothing queued, if it can't reach a side in host memory.
     ///
     /// # Safety

@@ -1,11 +1,17 @@
 //! The calls that give out memory.
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
 
 use super::{Device, Shared};
+use crate::backend::Access;
 use crate::backend::origin::Origin;
 use crate::error::{Error, HandoverError, Result};
-use crate::memory::{DeviceBuffer, PinnedBuffer, PitchedBuffer, Recycled, Registered, StableBox};
+use crate::layout::RawArray;
+use crate::memory::{
+    DeviceBuffer, PinnedBuffer, PitchedBuffer, RawRegistration, Recycled, Registered, StableBox,
+};
 use crate::trace::SpanKind;
 use crate::transfer;
 
@@ -104,5 +110,31 @@ impl Device {
         let (Shared { pinned, memory, .. }, buffer) = (&*self.shared, StableBox::new(buffer));
         self.pin(|| Registered::new(pinned, &memory.releases, &buffer))
             .map_err(|error| HandoverError { error, buffer: Some(buffer.take()) })
+    }
+
+    /// Like [`register`](Self::register), for another library's array in host memory. It pins all
+    /// from the array's lowest byte to its highest. Registrations of the same range share one, which
+    /// ends with the last of them. A range within memory that is pinned already is left as it is.
+    ///
+    /// # Safety
+    /// That range can be read, and written too if it `is_writable`, until `owner` is dropped. Any
+    /// thread may drop `owner`, and that drop must not call gpuferry.
+    pub unsafe fn register_raw(
+        &self,
+        array: &RawArray,
+        is_writable: bool,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<RawRegistration> {
+        if array.is_on_device() {
+            return Err(Error::invalid("register", "it is device memory; pass host memory"));
+        }
+        let span = if array.bytes() == 0 { 0..0 } else { array.span()? };
+        let start = std::ptr::with_exposed_provenance(span.start);
+        let memory = std::ptr::slice_from_raw_parts(start, span.len());
+        let access = if is_writable { Access::Write } else { Access::Read };
+        let owner: Arc<dyn Send + Sync> = Arc::new(owner);
+        // SAFETY: the caller's promise.
+        self.pin(|| unsafe { self.shared.pinned.register(memory, access, || owner.clone()) })
+            .map(RawRegistration)
     }
 }

@@ -1,8 +1,8 @@
 //! Programs that use each kind of call, and check their bytes. Each calls `step` where a user's code runs.
 
 use crate::{
-    AddKernel, CopyFuture, CopyKernel, Device, FramePipeline, Gather, Layout, Pipeline, Priority,
-    RawArray, Result, RouteChoice, Scatter,
+    AddKernel, Converted, CopyFuture, CopyKernel, Device, FramePipeline, Gather, Layout, Pipeline,
+    Priority, RawArray, Result, RouteChoice, Scatter,
 };
 
 /// With the budget that the tests give, staging takes five slots for this many words.
@@ -10,9 +10,10 @@ const LEN: usize = 80_000;
 
 pub(super) type Program = fn(&Device, &dyn Fn()) -> Result<()>;
 
-pub(super) const PROGRAMS: [(&str, Program); 12] = [
+pub(super) const PROGRAMS: [(&str, Program); 13] = [
     ("blocking", blocking),
     ("shaped", shaped),
+    ("converted", converted),
     ("scoped", scoped),
     ("sliced", sliced),
     ("handed over", handed_over),
@@ -58,6 +59,18 @@ fn shaped(device: &Device, _: &dyn Fn()) -> Result<()> {
     let mut back = vec![0; LEN];
     stream.copy(Gather::new(values.chunks(999)), &mut buffer)?;
     stream.copy(&buffer, Scatter::new(back.chunks_mut(777)))?;
+    assert!(back == values);
+    Ok(())
+}
+
+fn converted(device: &Device, _: &dyn Fn()) -> Result<()> {
+    let (values, layout, stream) = (words(LEN), Layout::contiguous([400, 200])?, device.stream()?);
+    let (ids, mut wide) = (Vec::from_iter((0..400).rev()), device.zeros::<f64>(LEN)?);
+    let (mut pinned, mut back) = (device.pinned_zeros::<u32>(LEN)?, vec![0u32; LEN]);
+    stream.copy(Converted::new(layout.over(&values).take_rows(&ids)?), &mut wide)?;
+    stream.copy(&wide, Converted::new(&mut pinned))?;
+    stream.copy(Converted::new(&pinned), &mut wide)?;
+    stream.copy(&wide, Converted::new(layout.over(&mut back).take_rows(&ids)?))?;
     assert!(back == values);
     Ok(())
 }

@@ -146,11 +146,10 @@ unsafe fn stage(
     let waiting = tag.time_wait("earlier work");
     // Only real work makes a blocking stream wait for the legacy one, so one byte goes ahead. The
     // stream is the program's, so a failed wait is left for the driver's own call to report.
-    let first_byte = 0..usize::from(tag.kind != StreamKind::NonBlocking);
-    // SAFETY: it is a part of the copy. After an error, the same stream gets the whole copy.
-    copy.for_each_block(first_byte, &mut |byte| unsafe {
-        backend.copy(copy.direction, byte, stream)
-    })?;
+    if let Some(byte) = copy.one_byte().filter(|_| tag.kind != StreamKind::NonBlocking) {
+        // SAFETY: it is a part of the copy. After an error, the same stream gets the whole copy.
+        unsafe { backend.copy(copy.direction, &byte, stream) }?;
+    }
     backend.synchronize_stream(stream)?;
     drop(waiting);
 

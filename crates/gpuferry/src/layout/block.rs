@@ -3,23 +3,13 @@
 use std::ops::Range;
 
 use super::bytes::{ByteLayout, PerAxis};
+use super::conversion::Conversion;
+use super::side::Side;
 use crate::error::Error;
 
 /// The longest pitch that the driver's copies take. It states no limit on rows or layers, so they
 /// are held to this too.
 const DRIVER_LIMIT: usize = i32::MAX as usize;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Side {
-    Source,
-    Destination,
-}
-
-impl Side {
-    pub(crate) fn other(self) -> Self {
-        if self == Self::Source { Self::Destination } else { Self::Source }
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Axis {
@@ -39,12 +29,52 @@ pub(crate) struct Block {
     pub(crate) run: usize,
     /// The fastest first. Each has at least two elements.
     pub(crate) axes: PerAxis<Axis>,
+    /// With one, the side that converts has runs of another length, and cuts fall between elements.
+    pub(crate) conversion: Option<Conversion>,
 }
 
 impl Block {
     #[inline]
     pub(crate) fn flat(source: usize, destination: usize, bytes: usize) -> Self {
-        Self { addresses: [source, destination], run: bytes, axes: PerAxis::new() }
+        Self {
+            addresses: [source, destination],
+            run: bytes,
+            axes: PerAxis::new(),
+            conversion: None,
+        }
+    }
+
+    /// The size on one side of so many of its bytes.
+    #[inline]
+    pub(crate) fn stored_bytes(&self, side: Side, bytes: usize) -> usize {
+        self.conversion.map_or(bytes, |conversion| conversion.stored_bytes(side, bytes))
+    }
+
+    /// The inverse of `stored_bytes`.
+    #[inline]
+    pub(crate) fn counted_bytes(&self, side: Side, bytes: usize) -> usize {
+        self.conversion.map_or(bytes, |conversion| conversion.counted_bytes(side, bytes))
+    }
+
+    #[inline]
+    pub(crate) fn run_on(&self, side: Side) -> usize {
+        self.stored_bytes(side, self.run)
+    }
+
+    #[inline]
+    pub(crate) fn converts_on(&self, side: Side) -> bool {
+        self.conversion.is_some_and(|conversion| conversion.side == side)
+    }
+
+    /// The same copy, with any conversion done by this side.
+    pub(crate) fn converting_on(self, side: Side) -> Self {
+        let conversion = self.conversion.map(|conversion| Conversion { side, ..conversion });
+        Self { run: self.run_on(side.other()), conversion, ..self }
+    }
+
+    /// The plain copy between one side, whose bytes stay as they are, and packed memory at `address`.
+    pub(crate) fn unconverted(self, side: Side, address: usize) -> Self {
+        self.converting_on(side.other()).packed(side.other(), address).merged()
     }
 
     /// Pairs the elements of two sides in row-major order, and merges. A side without a layout is
@@ -53,8 +83,9 @@ impl Block {
     pub(crate) fn join(&mut self, layouts: [Option<&ByteLayout>; 2]) -> Result<(), Error> {
         let Some(any) = layouts[0].or(layouts[1]) else { return Ok(()) };
         let mut others = layouts[0].and(layouts[1]).map(ByteLayout::long_axes);
-        let mut packed = any.element_bytes;
-        self.run = packed;
+        let without_layout = if layouts[0].is_some() { Side::Destination } else { Side::Source };
+        self.run = self.counted_bytes(without_layout.other(), any.element_bytes);
+        let mut packed = self.run_on(without_layout);
         for (extent, stride) in any.long_axes() {
             let other = match &mut others {
                 Some(others) => {
@@ -96,8 +127,9 @@ impl Block {
                 inner.strides[side].checked_mul(inner.extent as isize) == Some(axis.strides[side])
             })
         };
+        let runs = [Side::Source, Side::Destination].map(|side| self.run_on(side) as isize);
         match self.axes.last_mut() {
-            None if axis.strides == [self.run as isize; 2] => self.run *= axis.extent,
+            None if axis.strides == runs => self.run *= axis.extent,
             Some(inner) if continues(inner) => inner.extent *= axis.extent,
             _ => return self.axes.try_push(axis).is_none(),
         }
@@ -116,7 +148,7 @@ impl Block {
     /// From a side's lowest address to its highest.
     #[inline]
     pub(crate) fn span(&self, side: Side) -> Range<usize> {
-        let mut span = self.address(side)..self.address(side) + self.run;
+        let mut span = self.address(side)..self.address(side) + self.run_on(side);
         for Axis { extent, strides } in &self.axes {
             let reach = (extent - 1) * strides[side as usize].unsigned_abs();
             if strides[side as usize] < 0 { span.start -= reach } else { span.end += reach }
@@ -128,11 +160,13 @@ impl Block {
     pub(crate) fn reversed(mut self) -> Self {
         self.addresses.reverse();
         self.axes.iter_mut().for_each(|axis| axis.strides.reverse());
+        self.conversion = self.conversion.map(Conversion::reversed);
         self
     }
 
-    /// Replaces a side by one without gaps, in the block's order.
+    /// Replaces a side by one without gaps, in the block's order, that converts nothing.
     pub(crate) fn packed(mut self, side: Side, address: usize) -> Self {
+        self.conversion.take_if(|conversion| conversion.side == side);
         self.addresses[side as usize] = address;
         let mut bytes = self.run;
         for axis in &mut self.axes {
@@ -270,8 +304,9 @@ impl Block {
             return Ok(());
         }
         let Some(&outer) = self.axes.last() else {
-            let [source, destination] = self.addresses.map(|first| first.wrapping_add(range.start));
-            return visit(&Self::flat(source, destination, range.len()));
+            let addresses = [Side::Source, Side::Destination]
+                .map(|side| self.address(side).wrapping_add(self.stored_bytes(side, range.start)));
+            return visit(&Self { addresses, run: range.len(), ..*self });
         };
         let (mut inner, mut next) = (*self, range.start);
         inner.axes.pop();

@@ -3,23 +3,29 @@
 
 mod block;
 mod bytes;
+mod conversion;
 #[cfg(test)]
 mod fuzz;
 mod pairing;
 mod pieces;
 pub(crate) mod ranges;
 mod raw_array;
+mod row_indices;
+mod side;
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Range, RangeBounds};
 
-pub(crate) use self::block::{Axis, Block, Side};
+pub(crate) use self::block::{Axis, Block};
 pub(crate) use self::bytes::{ByteLayout, MOST_AXES, invalid};
 use self::bytes::{PerAxis, check_rank, too_large};
+pub(crate) use self::conversion::Conversion;
 pub(crate) use self::pairing::Pairing;
 pub(crate) use self::pieces::Pieces;
 pub use self::raw_array::RawArray;
+pub(crate) use self::row_indices::RowIndices;
+pub(crate) use self::side::Side;
 use crate::error::Result;
 
 /// Where the elements of an array of up to 8 dimensions lie in memory.
@@ -46,8 +52,13 @@ pub struct Layout<T> {
 impl Layout<u8> {
     /// The bytes of an array's elements, in row-major order and native byte order, and the lowest
     /// address among them, from which the layout counts. It fails if more than 8 axes are left once
-    /// all that can be merged are.
+    /// all that can be merged are, or if the array is converted or its rows are taken by index.
     pub fn of_raw(array: &RawArray) -> Result<(Self, usize)> {
+        if array.converted.is_some() || array.taken.is_some() {
+            return Err(invalid(format_args!(
+                "an array that is converted, or whose rows are taken by index, has no layout; copy it with a Batch"
+            )));
+        }
         let Some(pairing) = Pairing::new(array, &array.packed_on_device(0))? else {
             return Ok((Self::contiguous([0])?, array.address()));
         };

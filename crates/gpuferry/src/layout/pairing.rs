@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
-use super::block::{Axis, Block, Side};
-use super::bytes::{ByteLayout, PerAxis, check_rank};
-use super::raw_array::RawArray;
+use super::block::{Axis, Block};
+use super::bytes::{ByteLayout, PerAxis, check_rank, invalid};
+use super::conversion::Conversion;
+use super::pieces::Pieces;
+use super::raw_array::{RawArray, TakenRows};
+use super::side::Side;
 use crate::error::{Error, Result};
 
 /// It is not empty.
@@ -18,16 +21,22 @@ pub(crate) struct Pairing {
 }
 
 impl Pairing {
-    /// `None` if there is nothing to copy.
+    /// `None` if there is nothing to copy. Neither side is from `take_rows`.
     pub(crate) fn new(source: &RawArray, destination: &RawArray) -> Result<Option<Self>> {
-        let (sides, element_bytes) = ([source, destination], source.element_bytes);
+        let (sides, element_bytes) = ([source, destination], source.element_bytes());
         if source.shape != destination.shape {
             let [source_shape, destination_shape] = sides.map(|side| side.shape.to_vec());
             return Err(Error::ShapeMismatch { source_shape, destination_shape });
         }
-        let number_bytes = source.swapped.or(destination.swapped).unwrap_or(element_bytes);
-        if element_bytes != destination.element_bytes
-            || destination.swapped.is_some_and(|bytes| bytes != number_bytes)
+        let conversion = conversion_between(sides)?;
+        let number_bytes = match conversion {
+            Some(_) => element_bytes,
+            None => source.swapped.or(destination.swapped).unwrap_or(element_bytes),
+        };
+        let has_other_numbers = |side: &RawArray| {
+            side.converted.is_none() && side.swapped.is_some_and(|bytes| bytes != number_bytes)
+        };
+        if element_bytes != destination.element_bytes() || sides.into_iter().any(has_other_numbers)
         {
             let problem = format!(
                 "{source:?} and {destination:?} have different elements; convert one of them"
@@ -38,10 +47,17 @@ impl Pairing {
             return Ok(None);
         }
         let spans = [source.span()?, destination.span()?];
-        let [from, to] = sides.map(|side| side.address + side.swapped.map_or(0, |size| size - 1));
-        let mut pairing = Self { block: Block::flat(from, to, 1), outer_axes: Vec::new(), spans };
-        pairing.add(number_bytes, sides.map(|side| if side.swapped.is_some() { -1 } else { 1 }));
-        pairing.add(element_bytes / number_bytes, [number_bytes as isize; 2]);
+        let block = Block::flat(source.address, destination.address, 1);
+        let mut pairing = Self { block, outer_axes: Vec::new(), spans };
+        if let Some(conversion) = conversion {
+            (pairing.block.run, pairing.block.conversion) =
+                (conversion.counted_element_bytes(), Some(conversion));
+        } else {
+            pairing.block.addresses =
+                sides.map(|side| side.address + side.swapped.map_or(0, |size| size - 1));
+            pairing.add(number_bytes, sides.map(|side| side.swapped.map_or(1, |_| -1)));
+            pairing.add(element_bytes / number_bytes, [number_bytes as isize; 2]);
+        }
         for (axis, &extent) in source.shape.iter().enumerate().rev() {
             pairing.add(extent, sides.map(|side| side.strides[axis]));
         }
@@ -49,6 +65,45 @@ impl Pairing {
             pairing.layout_of(Side::Destination, false)?.check_disjoint()?;
         }
         Ok(Some(pairing))
+    }
+
+    /// The same for a copy whose `host` side is from `take_rows`, as that side's pieces and a block
+    /// in which that side is packed.
+    pub(crate) fn of_taken_rows(
+        sides: [&RawArray; 2],
+        host: Side,
+    ) -> Result<Option<(Self, Pieces)>> {
+        let rows = sides[host as usize];
+        let TakenRows { table, indices } = rows.taken.as_deref().expect("the caller saw them");
+        // A conversion turns the bytes round itself.
+        let (in_block, in_row) =
+            if rows.converted.is_some() || sides[host.other() as usize].converted.is_some() {
+                (rows.swapped, None)
+            } else {
+                (None, rows.swapped)
+            };
+        let mut packed = RawArray::on_host(0, &rows.shape, rows.element_bytes);
+        (packed.converted, packed.swapped) = (rows.converted, in_block);
+        let mut sides = sides;
+        sides[host as usize] = &packed;
+        let Some(mut whole) = Self::new(sides[0], sides[1])? else { return Ok(None) };
+        whole.spans[host as usize] = table.span()?;
+        if host == Side::Destination {
+            Self::new(&table.packed_on_device(0), table)?;
+        }
+        let mut row = table.rows(0, 1).expect("a table has an axis");
+        row.swapped = in_row;
+        let row = Self::new(&row, &row.packed_on_device(0))?;
+        match (row.as_ref().and_then(Self::as_block), whole.as_block()) {
+            (Some(row), Some(_)) => {
+                let pieces = Pieces::of_rows(row, table.strides[0], indices.clone());
+                Ok(Some((whole, pieces)))
+            }
+            _ => Err(invalid(format_args!(
+                "rows of shape {:?} have gaps along too many axes; take them from a table with fewer",
+                rows.shape()
+            ))),
+        }
     }
 
     fn add(&mut self, extent: usize, strides: [isize; 2]) {
@@ -71,7 +126,7 @@ impl Pairing {
         let axes = axes.map(|axis| (axis.extent, axis.strides[side as usize])).chain(run);
         check_rank(axes.clone().count())?;
         let (shape, strides): (PerAxis<_>, PerAxis<_>) = axes.unzip();
-        ByteLayout::new(if in_bytes { 1 } else { self.block.run }, &shape, &strides)
+        ByteLayout::new(if in_bytes { 1 } else { self.block.run_on(side) }, &shape, &strides)
     }
 
     /// Visits blocks of at most `most_bytes` that make it up.
@@ -92,4 +147,13 @@ impl Pairing {
             (0..bytes).step_by(step).try_for_each(part)
         })
     }
+}
+
+fn conversion_between(sides: [&RawArray; 2]) -> Result<Option<Conversion>> {
+    let host = if sides[0].is_on_device() { Side::Destination } else { Side::Source };
+    Conversion::between(
+        sides.map(|side| side.converted),
+        sides.map(|side| side.swapped.is_some()),
+        host,
+    )
 }

@@ -1,10 +1,13 @@
 //! Another library's array, as its address and its numbers.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use tinyvec::TinyVec;
 
 use super::bytes::{invalid, too_large};
+use super::row_indices::RowIndices;
+use crate::element::ElementType;
 use crate::error::Result;
 
 /// Where the elements of another library's array lie, for a [`Batch`](crate::Batch).
@@ -21,6 +24,16 @@ pub struct RawArray {
     /// The size of its numbers, if their bytes are in reverse order.
     pub(super) swapped: Option<usize>,
     is_on_device: bool,
+    /// The type that it holds, of `element_bytes`, and the one that a copy takes it for.
+    pub(super) converted: Option<[ElementType; 2]>,
+    pub(super) taken: Option<Arc<TakenRows>>,
+}
+
+/// Where the rows of an array from `take_rows` lie.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct TakenRows {
+    pub(super) table: RawArray,
+    pub(super) indices: Arc<RowIndices>,
 }
 
 impl RawArray {
@@ -32,8 +45,17 @@ impl RawArray {
             *stride = next as isize;
             next = next.saturating_mul(extent.max(1));
         }
-        let shape = shape.into();
-        Self { address, shape, strides, element_bytes, swapped: None, is_on_device: false }
+        let (shape, swapped, converted, taken) = (shape.into(), None, None, None);
+        Self {
+            address,
+            shape,
+            strides,
+            element_bytes,
+            swapped,
+            is_on_device: false,
+            converted,
+            taken,
+        }
     }
 
     /// The same for device memory.
@@ -45,6 +67,7 @@ impl RawArray {
     /// Gives each axis its distance in bytes between neighbours, which may be negative or zero.
     #[inline]
     pub fn with_byte_strides(mut self, strides: &[isize]) -> Result<Self> {
+        self.check_is_unadapted("with_byte_strides")?;
         if strides.len() != self.shape.len() {
             return Err(invalid(format_args!(
                 "shape {:?} doesn't go with the strides {strides:?}; give each axis one stride",
@@ -58,6 +81,7 @@ impl RawArray {
     /// Says that each element consists of numbers of `number_bytes` whose bytes are in reverse
     /// order. A copy to or from an array in native order turns them round.
     pub fn byte_swapped(self, number_bytes: usize) -> Result<Self> {
+        self.check_is_unadapted("byte_swapped")?;
         if number_bytes == 0 || !self.element_bytes.is_multiple_of(number_bytes) {
             return Err(invalid(format_args!(
                 "an element of {} bytes doesn't consist of numbers of {number_bytes}; give a size that divides it",
@@ -67,8 +91,60 @@ impl RawArray {
         Ok(Self { swapped: Some(number_bytes), ..self })
     }
 
-    /// Up to `count` indices of the first axis, from `first` on. `None` if it has no axis.
+    /// Says that it holds elements of type `stored`, and has a copy take it for an array of `copied`.
+    /// The copy converts as [`Converted`](crate::Converted) describes.
+    pub fn converted(self, stored: ElementType, copied: ElementType) -> Result<Self> {
+        let bytes = stored.bytes();
+        if self.element_bytes != bytes || self.swapped.is_some_and(|swapped| swapped != bytes) {
+            return Err(invalid(format_args!(
+                "{stored:?} is one number of {bytes} bytes, which the elements of {self:?} are not; name the type that it holds"
+            )));
+        }
+        if self.converted.is_some() {
+            return Err(invalid(format_args!("this array is converted already; convert it once")));
+        }
+        Ok(Self { converted: (stored != copied).then_some([stored, copied]), ..self })
+    }
+
+    /// The rows of a host array with these indices along its first axis, which may be negative and
+    /// may repeat, as in [`Strided::take_rows`](crate::Strided::take_rows). The indices are a
+    /// row-major array of `index_shape`, whose axes take the place of the first.
+    pub fn take_rows<I: Copy + TryInto<i128>>(
+        self,
+        indices: &[I],
+        index_shape: &[usize],
+    ) -> Result<Self> {
+        let count = index_shape.iter().fold(1usize, |count, &extent| count.saturating_mul(extent));
+        if self.is_on_device || self.taken.is_some() || self.shape.is_empty() {
+            return Err(invalid(format_args!(
+                "rows are taken once, from host memory with at least one axis, and this is {self:?}; give such a table"
+            )));
+        } else if count != indices.len() {
+            return Err(invalid(format_args!(
+                "{} indices don't make shape {index_shape:?}; give one for each of its elements",
+                indices.len()
+            )));
+        }
+        let indices = Arc::new(RowIndices::new(indices, self.shape[0])?);
+        let shape = index_shape.iter().chain(&self.shape[1..]).copied().collect();
+        let strides = index_shape.iter().map(|_| 0).chain(self.strides[1..].iter().copied());
+        let table = Self { converted: None, ..self.clone() };
+        let taken = Some(Arc::new(TakenRows { table, indices }));
+        Ok(Self { shape, strides: strides.collect(), taken, ..self })
+    }
+
+    #[inline]
+    fn check_is_unadapted(&self, call: &str) -> Result<()> {
+        if self.converted.is_none() && self.taken.is_none() {
+            return Ok(());
+        }
+        Err(invalid(format_args!("{call} came after converted or take_rows; call it first")))
+    }
+
+    /// Up to `count` indices of the first axis, from `first` on. `None` if it has no axis, or is
+    /// from [`take_rows`](Self::take_rows).
     pub fn rows(&self, first: usize, count: usize) -> Option<Self> {
+        self.taken.is_none().then_some(())?;
         let (mut rows, skipped) =
             (self.clone(), self.strides.first()?.wrapping_mul(first as isize));
         rows.shape[0] = count.min(self.shape[0].saturating_sub(first));
@@ -79,7 +155,7 @@ impl RawArray {
     /// The same elements in device memory at `address`, in row-major order and native byte order.
     #[inline]
     pub fn packed_on_device(&self, address: usize) -> Self {
-        Self::on_device(address, &self.shape, self.element_bytes)
+        Self::on_device(address, &self.shape, self.element_bytes())
     }
 
     /// The address of the element whose indices are all 0.
@@ -97,19 +173,24 @@ impl RawArray {
         &self.strides
     }
 
-    /// The size of one element.
+    /// The size of one element, as a copy takes it.
+    #[inline]
     pub fn element_bytes(&self) -> usize {
-        self.element_bytes
+        self.converted.map_or(self.element_bytes, |[_, copied]| copied.bytes())
     }
 
     /// The size of all elements together.
     pub fn bytes(&self) -> usize {
-        self.shape.iter().fold(self.element_bytes, |bytes, &extent| bytes.saturating_mul(extent))
+        self.shape.iter().fold(self.element_bytes(), |bytes, &extent| bytes.saturating_mul(extent))
     }
 
     /// Whether it is in device memory.
     pub fn is_on_device(&self) -> bool {
         self.is_on_device
+    }
+
+    pub(crate) fn has_taken_rows(&self) -> bool {
+        self.taken.is_some()
     }
 
     /// Its addresses, if it is in row-major order and native byte order, has no gaps, and is not empty.
@@ -120,12 +201,18 @@ impl RawArray {
             (extent == 1 || stride == bytes as isize).then_some(())?;
             bytes = bytes.checked_mul(extent)?;
         }
-        let is_plain = self.swapped.is_none() && (1..=isize::MAX as usize).contains(&bytes);
+        let is_plain = self.swapped.is_none()
+            && self.converted.is_none()
+            && self.taken.is_none()
+            && (1..=isize::MAX as usize).contains(&bytes);
         is_plain.then_some(self.address..self.address.checked_add(bytes)?)
     }
 
     /// From its lowest address to its highest, if those and its size are possible. It is not empty.
     pub(crate) fn span(&self) -> Result<Range<usize>> {
+        if let Some(taken) = &self.taken {
+            return taken.table.span();
+        }
         let (mut below, mut above) = (0usize, self.element_bytes);
         for (&extent, &stride) in self.shape.iter().zip(&self.strides) {
             let reach = if stride < 0 { &mut below } else { &mut above };

@@ -1,5 +1,6 @@
 //! One device's pinned buffers and registrations, within a budget.
 
+use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
@@ -27,14 +28,19 @@ pub(crate) struct PinnedPool {
     threads: usize,
     /// Held while pinning and unpinning, so that the limit holds at every moment. Taken first.
     resizing: Mutex<()>,
-    /// The registrations that others may share, by address and size. Never held across a slow call.
-    shared: Mutex<BTreeMap<(usize, usize), Weak<Registration>>>,
+    /// The registrations, for others of the same range to share. Never held across a slow call.
+    shared: Mutex<BTreeMap<SharingKey, Weak<Registration>>>,
     in_use: AtomicUsize,
 }
+
+/// An address, a size and the type of the owner: one that borrows its memory can't stand in for
+/// one that keeps it alive.
+type SharingKey = (usize, usize, TypeId);
 
 /// A user's memory that is pinned, within the budget. Dropping it unpins at once.
 pub(crate) struct Registration {
     range: Option<PinnedRange>,
+    key: SharingKey,
     pool: Arc<PinnedPool>,
 }
 
@@ -85,7 +91,8 @@ impl PinnedPool {
         let (address, bytes) = (memory.expose_provenance(), memory.len());
         let _resizing = self.resizing.lock();
         // A wider one could outlast the borrow of its other parts.
-        if let Some(shared) = self.shared.lock().get(&(address, bytes)).and_then(Weak::upgrade) {
+        let key = (address, bytes, TypeId::of::<O>());
+        if let Some(shared) = self.shared.lock().get(&key).and_then(Weak::upgrade) {
             return Ok(Some(shared));
         }
         if bytes == 0 || self.backend.is_registered(address, bytes) {
@@ -95,10 +102,8 @@ impl PinnedPool {
         let pin =
             || unsafe { PinnedRange::register(&self.backend, address, bytes, access, owner()) };
         let registration =
-            Arc::new(Registration { range: Some(self.grow(bytes, pin)?), pool: self.clone() });
-        if access == Access::Read {
-            self.shared.lock().insert((address, bytes), Arc::downgrade(&registration));
-        }
+            Arc::new(Registration { range: Some(self.grow(bytes, pin)?), key, pool: self.clone() });
+        self.shared.lock().insert(key, Arc::downgrade(&registration));
         Ok(Some(registration))
     }
 
@@ -149,7 +154,7 @@ impl Drop for PinnedPool {
 impl Registration {
     fn take_range(&mut self) -> Option<PinnedRange> {
         let range = self.range.take()?;
-        self.pool.shared.lock().remove(&(range.as_ptr().addr(), range.len()));
+        self.pool.shared.lock().remove(&self.key);
         Some(range)
     }
 

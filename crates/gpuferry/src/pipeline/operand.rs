@@ -62,6 +62,9 @@ impl Operand {
             );
             return Err(Error::invalid("pipeline", problem));
         }
+        let mut upload = RawCopy::between(Direction::Upload, memory, &memory.packed())?;
+        // A kernel would take the GPU from the user's.
+        upload.convert_on_host();
         Ok(Self {
             role,
             element: Element {
@@ -71,7 +74,7 @@ impl Operand {
             },
             len: memory.len,
             rows: memory.rows(),
-            upload: RawCopy::between(Direction::Upload, memory, &memory.packed())?,
+            upload,
             route: Route::Staged,
         })
     }

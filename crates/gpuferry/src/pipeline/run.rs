@@ -190,7 +190,7 @@ impl<'a> Run<'a> {
         let (workload, urgency) = (layout.workload(), queue.urgency());
         for (_, copy) in copies {
             let label = self.tracer.label(chunk, &copy, Route::Staged);
-            job.add(StagedCopy { copy, workload, urgency, label });
+            job.add(StagedCopy { copy, workload, urgency, workers: engine.workers(), label });
         }
         // SAFETY: the host memory is ours while the chunk holds the job. The device slot is idle by
         // then: its last chunk is complete, or this chunk's work on it ends with the fence.

@@ -33,6 +33,8 @@ pub(crate) struct Transfer<'a> {
     choice: RouteChoice,
     pub(super) urgency: Urgency,
     workload: Workload,
+    /// Those that have free cores.
+    workers: usize,
     /// Its tracked sides, at the front.
     uses: Option<[Use<'a>; 2]>,
     tracked: usize,
@@ -68,10 +70,11 @@ impl<'a> Transfer<'a> {
         let (uses, tracked) =
             (Some([first, second.unwrap_or(first)]), 1 + usize::from(second.is_some()));
         let copy = RawCopy::between(direction, source, destination)?;
-        Ok(Self { copy, choice, urgency, workload: Workload::Single, uses, tracked, resources })
+        Ok(Self { uses, tracked, ..Self::untracked(copy, choice, urgency, resources) })
     }
 
     /// A copy of memory whose uses the caller orders.
+    #[inline]
     pub(crate) fn untracked(
         copy: RawCopy,
         choice: RouteChoice,
@@ -79,6 +82,7 @@ impl<'a> Transfer<'a> {
         resources: Resources<'a>,
     ) -> Self {
         Self {
+            workers: resources.engine.free_workers(copy.bytes()),
             copy,
             choice,
             urgency,
@@ -133,7 +137,7 @@ impl<'a> Transfer<'a> {
             // SAFETY: the caller answers for host memory, and the tracker for device memory.
             unsafe { enqueue(queue, &self.copy, route, self.urgency) }
         })?;
-        Ok((CopyReport::new(route, self.copy.bytes(), Refusals::default()), Some(fence)))
+        Ok((CopyReport::new(route, self.copy.device_bytes(), Refusals::default()), Some(fence)))
     }
 
     /// Hands a copy within the device to it, within an operation of `queue`.
@@ -148,8 +152,7 @@ impl<'a> Transfer<'a> {
     }
 
     pub(super) fn strategy(&self, queue: &Queue, waiting: Waiting) -> Strategy {
-        let (choice, urgency, workers) =
-            (self.choice, self.urgency, self.resources.engine.workers());
+        let Self { choice, urgency, workers, .. } = *self;
         choose_strategy(
             queue.backend().as_ref(),
             &self.copy,
@@ -185,13 +188,11 @@ impl<'a> Transfer<'a> {
     #[inline(never)]
     fn wait_for_turn(&self, queue: &Queue) -> Result<()> {
         // Only real work makes a blocking stream wait for the legacy one, so one byte goes ahead.
-        let first_byte = 0..usize::from(queue.traits().blocking);
-        queue.run(self.uses(), |backend, stream| {
-            // SAFETY: it is a part of the copy, as in `run_queued`. The driver reads a byte early only if
-            // it is pageable memory, on which nothing is pending.
-            self.copy.for_each_block(first_byte, &mut |byte| unsafe {
-                backend.copy(self.copy.direction, byte, stream)
-            })
+        let byte = queue.traits().blocking.then(|| self.copy.one_byte()).flatten();
+        // SAFETY: it lies within the copy, as in `run_queued`. The driver reads a byte early only if it
+        // is pageable memory, on which nothing is pending.
+        queue.run(self.uses(), |backend, stream| unsafe {
+            byte.map_or(Ok(()), |byte| backend.copy(self.copy.direction, &byte, stream))
         })
     }
 
@@ -207,7 +208,7 @@ impl<'a> Transfer<'a> {
             // SAFETY: the endpoints borrow both sides for the call, and `run` waits for the copy.
             unsafe { enqueue(queue, &self.copy, route, self.urgency) }
         })?;
-        Ok(CopyReport::new(route, self.copy.bytes(), Refusals::default()))
+        Ok(CopyReport::new(route, self.copy.device_bytes(), Refusals::default()))
     }
 
     #[inline(never)]
@@ -215,12 +216,13 @@ impl<'a> Transfer<'a> {
         let (label, _waiting) = self.blocking_label(strategy.route(), queue);
         // The driver's own wait sees the end of earlier work sooner than polling would.
         self.wait_for_turn(queue)?;
-        let (engine, bytes) = (self.resources.engine, self.copy.bytes());
+        let (engine, bytes) = (self.resources.engine, self.copy.device_bytes());
         // A trace gets its spans from the slices of a job.
-        if strategy == Strategy::Staged && label.is_none() {
+        if strategy == Strategy::Staged && label.is_none() && !self.copy.converts_on_device() {
             // SAFETY: the endpoints borrow both sides for the call, and earlier work has ended.
-            let copied =
-                unsafe { engine.copy_single_slice(&self.copy, self.workload, self.urgency) };
+            let copied = unsafe {
+                engine.copy_single_slice(&self.copy, self.workload, self.urgency, self.workers)
+            };
             if let Some(copied) = copied {
                 return copied.map(|()| CopyReport::new(Route::Staged, bytes, Refusals::default()));
             }
@@ -239,12 +241,12 @@ impl<'a> Transfer<'a> {
         label: Option<Box<Label>>,
         job: &mut JobBuilder<'_>,
     ) -> Result<Route> {
-        let Self { workload, urgency, .. } = *self;
-        let staged = StagedCopy { copy: self.copy.clone(), workload, urgency, label };
-        if strategy == Strategy::StagedAndRepacked {
-            return job.add_repacked(staged, self.resources.memory);
+        let Self { workload, urgency, workers, .. } = *self;
+        let staged = StagedCopy { copy: self.copy.clone(), workload, urgency, workers, label };
+        if strategy == Strategy::Staged {
+            job.add(staged);
+            return Ok(Route::Staged);
         }
-        job.add(staged);
-        Ok(Route::Staged)
+        job.add_repacked(staged, strategy == Strategy::PinnedAndRepacked, self.resources.memory)
     }
 }

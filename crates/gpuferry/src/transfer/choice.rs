@@ -61,6 +61,8 @@ pub(super) enum Strategy {
     Staged,
     /// Staged and repacked.
     StagedAndRepacked,
+    /// The same from or to pinned memory, which needs neither slots nor workers.
+    PinnedAndRepacked,
 }
 
 impl Strategy {
@@ -68,7 +70,7 @@ impl Strategy {
         match self {
             Self::Queued(route) => route,
             Self::Staged => Route::Staged,
-            Self::StagedAndRepacked => Route::Repacked,
+            Self::StagedAndRepacked | Self::PinnedAndRepacked => Route::Repacked,
         }
     }
 }
@@ -80,7 +82,9 @@ pub(super) fn choose_strategy(
     inputs: RouteInputs,
 ) -> Strategy {
     match best_strategy(backend, copy, inputs) {
-        Strategy::Queued(Route::Repacked) | Strategy::StagedAndRepacked
+        Strategy::Queued(Route::Repacked)
+        | Strategy::StagedAndRepacked
+        | Strategy::PinnedAndRepacked
             if !backend.can_repack() =>
         {
             if copy.direction == Direction::OnDevice {
@@ -97,7 +101,7 @@ pub(super) fn choose_strategy(
 #[inline]
 fn best_strategy(backend: &dyn Backend, copy: &RawCopy, inputs: RouteInputs) -> Strategy {
     if copy.direction == Direction::OnDevice {
-        if copy.has_pieces() && inputs.choice != RouteChoice::Driver {
+        if copy.converts() || copy.has_pieces() && inputs.choice != RouteChoice::Driver {
             return Strategy::Queued(Route::Repacked);
         }
         return Strategy::Queued(on_device(
@@ -109,6 +113,9 @@ fn best_strategy(backend: &dyn Backend, copy: &RawCopy, inputs: RouteInputs) -> 
     if copy.bytes() == 0 {
         // There is nothing to wait for, as with pinned memory.
         return Strategy::Queued(Route::Pinned);
+    }
+    if copy.converts() {
+        return for_conversion(backend, copy, inputs);
     }
     if copy.has_pieces() {
         return for_pieces(backend, copy, inputs);
@@ -200,6 +207,24 @@ fn for_pinned(copy: &RawCopy, inputs: RouteInputs) -> Strategy {
     }
 }
 
+/// The driver can't convert, so its route is no choice here.
+#[inline(never)]
+fn for_conversion(backend: &dyn Backend, copy: &RawCopy, inputs: RouteInputs) -> Strategy {
+    if !copy.converts_on_device() {
+        return match inputs.choice {
+            RouteChoice::Staged => Strategy::Staged,
+            RouteChoice::Repacked if !copy.is_flat() => Strategy::StagedAndRepacked,
+            _ => by_workers(copy.block(), copy.host_side()),
+        };
+    }
+    let start = copy.in_host_order().flat_host_address();
+    if start.is_some_and(|start| backend.host_kind(start, copy.bytes()) == HostKind::Pinned) {
+        Strategy::PinnedAndRepacked
+    } else {
+        Strategy::StagedAndRepacked
+    }
+}
+
 #[inline(never)]
 fn for_pieces(backend: &dyn Backend, copy: &RawCopy, inputs: RouteInputs) -> Strategy {
     let (host, choice) = (copy.host_side(), inputs.choice);
@@ -219,6 +244,7 @@ fn for_pieces(backend: &dyn Backend, copy: &RawCopy, inputs: RouteInputs) -> Str
     match choice {
         RouteChoice::Staged => Strategy::Staged,
         RouteChoice::Repacked => Strategy::StagedAndRepacked,
+        _ if pieces.are_rows() => by_workers(copy.block(), host),
         _ if suit_engine && all_are(HostKind::Pinned) => Strategy::Queued(Route::Pinned),
         RouteChoice::Driver if all_are(HostKind::Pageable) => Strategy::Queued(Route::Driver),
         _ if copy.pieces(host.other()).is_some() => Strategy::StagedAndRepacked,
@@ -370,7 +396,7 @@ mod tests {
         let transposed = |edge: isize| {
             let axis = |strides| crate::layout::Axis { extent: edge as usize, strides };
             let axes = [axis([4 * edge, 4]), axis([4, 4 * edge])].into_iter().collect();
-            let block = Block { addresses: [PAGEABLE, 1 << 40], run: 4, axes };
+            let block = Block { addresses: [PAGEABLE, 1 << 40], run: 4, axes, conversion: None };
             choose_strategy(&backend(), &RawCopy::of_block(Upload, block), BLOCKING)
         };
         assert_eq!([100, 4096].map(transposed), [Staged, StagedAndRepacked]);

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use crate::backend::Access;
-use crate::error::Result;
-use crate::layout::{ByteLayout, Pieces, invalid};
+use crate::element::{Convertible, ElementType};
+use crate::error::{Result, byte_size};
+use crate::layout::{Block, ByteLayout, Pieces, RowIndices, invalid};
 use crate::memory::{DeviceBuffer, DeviceView, DeviceViewMut, Elements, PinnedBuffer, Registered};
 use crate::order::{Region, Tracker, Use};
 
@@ -18,12 +19,14 @@ pub struct Endpoint<'a> {
     /// Of the first element; 0 for pieces.
     pub(super) address: usize,
     pub(crate) len: usize,
-    /// From its lowest address to its highest; for pieces, their offsets.
+    /// From its lowest address to its highest; for slices, their offsets.
     pub(super) span: Range<usize>,
     form: Form<'a>,
     pub(crate) on_device: bool,
     /// `None` for host memory that is not lent.
     tracker: Option<&'a Tracker>,
+    /// The type that it holds, and the one that a copy takes it for.
+    pub(super) converted: Option<[ElementType; 2]>,
 }
 
 enum Form<'a> {
@@ -36,7 +39,15 @@ enum Form<'a> {
 impl<'a> Endpoint<'a> {
     fn flat<T>(address: usize, len: usize) -> Self {
         let span = address..address + len * size_of::<T>();
-        Self { address, len, span, form: Form::Flat, on_device: false, tracker: None }
+        Self {
+            address,
+            len,
+            span,
+            form: Form::Flat,
+            on_device: false,
+            tracker: None,
+            converted: None,
+        }
     }
 
     pub(super) fn reading<T>(slice: &'a [T]) -> Self {
@@ -57,20 +68,24 @@ impl<'a> Endpoint<'a> {
 
     pub(super) fn scattered(pieces: Arc<Pieces>, len: usize) -> Self {
         let (span, form) = (0..pieces.bytes(), Form::Pieces(pieces));
-        Self { address: 0, len, span, form, on_device: false, tracker: None }
+        Self { len, span, form, ..Self::flat::<()>(0, 0) }
     }
 
     /// Host memory with its first element at `address`. The layout starts at its lowest byte.
     pub(crate) fn array(address: usize, layout: ByteLayout) -> Self {
         let (len, start) = (layout.len(), address.wrapping_sub(layout.offset));
         let (span, form) = (start..start + layout.span().end, Form::Array(Box::new(layout)));
-        Self { address, len, span, form, on_device: false, tracker: None }
+        Self { len, span, form, ..Self::flat::<()>(address, 0) }
     }
 
     /// The elements that a layout picks from this memory.
     #[inline]
     pub(crate) fn laid_out(self, layout: &'a ByteLayout) -> Result<Self> {
-        if !matches!(self.form, Form::Flat) {
+        if self.converted.is_some() {
+            return Err(invalid(format_args!(
+                "this memory is converted; lay the layout over the memory itself, and convert that"
+            )));
+        } else if !matches!(self.form, Form::Flat) {
             return Err(invalid(format_args!(
                 "this memory has a shape of its own or is in pieces; lay the layout over flat memory, such as a slice or PitchedBuffer::padded"
             )));
@@ -83,6 +98,38 @@ impl<'a> Endpoint<'a> {
             form: Form::Strided(layout),
             ..self
         })
+    }
+
+    /// It holds elements of type `S`, and a copy takes them for `T`.
+    pub(super) fn converted<S: Convertible, T: Convertible>(self) -> Result<Self> {
+        if self.converted.is_some() {
+            return Err(invalid(format_args!("this memory is converted already; convert it once")));
+        }
+        byte_size::<T>(self.len)?;
+        Ok(Self { converted: (S::TYPE != T::TYPE).then_some([S::TYPE, T::TYPE]), ..self })
+    }
+
+    /// Some rows of memory that is laid out. The whole table counts as used.
+    pub(super) fn take_rows(self, indices: &Arc<RowIndices>) -> Result<Self> {
+        let Some(&table) = self.layout().filter(|_| !self.on_device) else {
+            return Err(invalid(format_args!(
+                "rows are taken by index only from host memory; gather on the device with a kernel"
+            )));
+        };
+        let (mut row, mut first_row) = (table, Block::flat(self.address, 0, 0));
+        row.shape[0] = 1;
+        first_row.join([Some(&row), None])?;
+        let count = indices.rows().len();
+        byte_size::<u8>(first_row.bytes().saturating_mul(count))?;
+        let pieces = Pieces::of_rows(&first_row, table.strides[0], indices.clone());
+        let (len, form) = (row.len().saturating_mul(count), Form::Pieces(Arc::new(pieces)));
+        Ok(Self { address: 0, len, form, ..self })
+    }
+
+    /// The size of its elements together, if it has no layout.
+    #[inline]
+    pub(super) fn packed_bytes(&self) -> usize {
+        self.pieces().map_or(self.span.len(), |pieces| pieces.bytes())
     }
 
     /// Stands for memory yet to be chosen, which holds its elements in row-major order.
@@ -123,7 +170,8 @@ impl<'a> Endpoint<'a> {
 
 /// Memory that a copy can read: a reference to a slice, an array, a `Vec`, a boxed slice, a
 /// `PinnedBuffer`, a `Registered`, a `DeviceBuffer` or a `PitchedBuffer`; a view; a `Lent`; a
-/// [`Strided`](crate::Strided) or a [`Gather`](crate::Gather), or a reference to one. With the feature
+/// [`Strided`](crate::Strided) or a [`Gather`](crate::Gather), or a reference to one; a
+/// [`Converted`](crate::Converted) or an [`IndexedRows`](crate::IndexedRows). With the feature
 /// `ndarray`, its views and references to its arrays too.
 ///
 /// Host memory stays borrowed for `'host`. Device memory is borrowed only for the call. The trait is sealed.
@@ -134,7 +182,7 @@ pub trait Source<'host, T: Pod> {
 
 /// Memory that a copy can write: a mutable reference to what a [`Source`] refers to, an exclusive
 /// view, a `Lent`, or a [`Strided`](crate::Strided) or a [`Scatter`](crate::Scatter), by value or by
-/// mutable reference.
+/// mutable reference; or a [`Converted`](crate::Converted) or an [`IndexedRows`](crate::IndexedRows).
 ///
 /// Host memory stays borrowed for `'host`. Device memory is borrowed only for the call. The trait is sealed.
 pub trait Destination<'host, T: Pod> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::raw_copy::RawCopy;
 use crate::backend::{Direction, Run};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::layout::Block;
 use crate::order::{Queue, Urgency};
 use crate::route::Route;
@@ -67,6 +67,12 @@ unsafe fn enqueue_in_parts(
                 if backend.repack(direction, &ordered, stream)? {
                     return Ok(());
                 }
+            }
+            if block.conversion.is_some() {
+                return Err(Error::Unsupported {
+                    what: "converting within the device",
+                    remedy: "its kernels did not load, so update the driver or convert on the host",
+                });
             }
             block.for_each_inner(block.pitched_axes(), &mut |call| {
                 backend.copy(direction, call, stream)

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::raw_copy::RawCopy;
 use crate::backend::{Backend, Direction, HostKind};
 use crate::error::Result;
-use crate::layout::{Block, Pairing, Pieces, RawArray};
+use crate::layout::{Block, Pairing, Pieces, RawArray, Side};
 use crate::memory::{DeviceBuffer, DevicePool};
 
 /// A shorter array gains nothing from the workers unless it travels with others.
@@ -25,8 +25,13 @@ pub(crate) type Place = (Arc<DeviceBuffer<u8>>, usize);
 
 /// One copy. Most are flat, and thousands of those should take little memory.
 pub(crate) enum Pair {
-    Flat { addresses: [usize; 2], bytes: usize },
+    Flat {
+        addresses: [usize; 2],
+        bytes: usize,
+    },
     Shaped(Box<Pairing>),
+    /// Rows by their indices, and the span of the destination.
+    Rows(Box<(RawCopy, Range<usize>)>),
 }
 
 impl Pair {
@@ -38,23 +43,46 @@ impl Pair {
         {
             return Ok(Some(Self::Flat { addresses: [from.start, to.start], bytes: from.len() }));
         }
+        if source.has_taken_rows() || destination.has_taken_rows() {
+            return Self::of_taken_rows([source, destination]);
+        }
         Ok(Pairing::new(source, destination)?.map(|pairing| Self::Shaped(Box::new(pairing))))
+    }
+
+    fn of_taken_rows(sides: [&RawArray; 2]) -> Result<Option<Self>> {
+        let (direction, host) = match sides[0].has_taken_rows() {
+            true => (Direction::Upload, Side::Source),
+            false => (Direction::Download, Side::Destination),
+        };
+        Ok(Pairing::of_taken_rows(sides, host)?.and_then(|(pairing, rows)| {
+            let copy = RawCopy::of_host_pieces(direction, *pairing.as_block()?, rows);
+            Some(Self::Rows(Box::new((copy, pairing.spans[1].clone()))))
+        }))
     }
 
     fn destination_span(&self) -> Range<usize> {
         match self {
             &Self::Flat { addresses: [_, start], bytes } => start..start + bytes,
             Self::Shaped(pairing) => pairing.spans[1].clone(),
+            Self::Rows(rows) => rows.1.clone(),
         }
     }
 
-    fn for_each_part(&self, visit: &mut impl FnMut(&Block) -> Result<()>) -> Result<()> {
+    fn for_each_part(
+        &self,
+        direction: Direction,
+        visit: &mut impl FnMut(RawCopy) -> Result<()>,
+    ) -> Result<()> {
         let most = Copies::LARGEST_PART;
+        let parts = |bytes: usize| (0..bytes).step_by(most).map(move |at| at..bytes.min(at + most));
         match self {
-            &Self::Flat { addresses: [from, to], bytes } => (0..bytes)
-                .step_by(most)
-                .try_for_each(|at| visit(&Block::flat(from + at, to + at, most.min(bytes - at)))),
-            Self::Shaped(pairing) => pairing.for_each_block(most, visit),
+            &Self::Flat { addresses: [from, to], bytes } => parts(bytes).try_for_each(|part| {
+                let block = Block::flat(from + part.start, to + part.start, part.len());
+                visit(RawCopy::of_block(direction, block))
+            }),
+            Self::Shaped(pairing) => pairing
+                .for_each_block(most, &mut |block| visit(RawCopy::of_block(direction, *block))),
+            Self::Rows(rows) => parts(rows.0.bytes()).try_for_each(|part| visit(rows.0.part(part))),
         }
     }
 }
@@ -141,7 +169,7 @@ impl Copies {
             Pair::Flat { addresses, bytes } => {
                 backend.host_kind(addresses[0], bytes) == HostKind::Pinned
             }
-            Pair::Shaped(_) => false,
+            _ => false,
         };
         let are_uploads = added.iter().all(|(direction, _)| *direction == Direction::Upload);
         if added.len() < 2 || !are_uploads || added.iter().all(is_pinned) {
@@ -153,9 +181,11 @@ impl Copies {
             match pair {
                 &Pair::Flat { addresses, bytes } => pieces.push(addresses[0], bytes),
                 Pair::Shaped(pairing) => match pairing.as_block() {
-                    Some(block) => pieces.push_source(block),
+                    // The group crosses the link as it will lie on the device.
+                    Some(block) => pieces.push_source(&block.converting_on(Side::Source)),
                     None => return Ok(()),
                 },
+                Pair::Rows(_) => return Ok(()),
             }
             let padding = pieces.bytes().wrapping_neg() % PADDING.len();
             pieces.push(PADDING.as_ptr().expose_provenance(), padding);
@@ -215,7 +245,7 @@ impl Copies {
                 (&mut counts[direction as usize], &mut gathered[direction as usize]);
             let gathers = *left >= FEWEST_GATHERED || sides[0].bytes() > 0;
             let Some((addresses, bytes)) = small(pair).filter(|_| gathers) else {
-                pair.for_each_part(&mut |block| visit(RawCopy::of_block(direction, *block)))?;
+                pair.for_each_part(direction, visit)?;
                 continue;
             };
             sides.iter_mut().zip(addresses).for_each(|(side, at)| side.push(at, bytes));

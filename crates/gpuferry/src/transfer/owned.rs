@@ -14,7 +14,8 @@ use crate::memory::{DeviceBuffer, PinnedBuffer, PitchedBuffer, Registered};
 /// Memory that a [`CopyFuture`](crate::CopyFuture) can own and read: a `Vec`, a boxed slice, an
 /// array, a `PinnedBuffer`, a `Registered`, a `DeviceBuffer`, a `PitchedBuffer`, a [`HostMemory`] or
 /// a [`HostSlices`]; an `Arc` of one or of a slice, which others may read meanwhile; or a
-/// [`Strided`] of one. With the feature `ndarray`, its owned arrays too. The trait is sealed.
+/// [`Strided`], a [`Converted`](crate::Converted) or an [`IndexedRows`](crate::IndexedRows) of one.
+/// With the feature `ndarray`, its owned arrays too. The trait is sealed.
 pub trait OwnedSource<T: Pod>: Send + 'static {
     #[doc(hidden)]
     fn owned_source(&self) -> Result<Endpoint<'_>>;

@@ -7,7 +7,11 @@ use std::sync::Arc;
 use super::endpoint::Endpoint;
 use crate::backend::Direction;
 use crate::error::{Result, check_lengths};
-use crate::layout::{Block, Pieces, Side};
+use crate::layout::{Block, Conversion, Pieces, Side};
+
+/// With less than this on the device, the host converts whichever type is wider. A kernel's launch
+/// would take longer than the additional bytes do.
+const LEAST_CONVERTED_ON_DEVICE: usize = 128 << 10;
 
 #[derive(Clone, Debug)]
 pub(crate) struct RawCopy {
@@ -30,21 +34,35 @@ impl RawCopy {
     ) -> Result<Self> {
         let mut copy = Self {
             direction,
-            block: Block::flat(source.address, destination.address, source.span.len()),
+            block: Block::flat(source.address, destination.address, source.packed_bytes()),
             pieces: [source.pieces().cloned(), destination.pieces().cloned()],
             range: 0..0,
         };
+        if source.converted.is_some() || destination.converted.is_some() {
+            let host = direction.host_side().unwrap_or(Side::Source);
+            let converted = [source.converted, destination.converted];
+            copy.block.conversion = Conversion::between(converted, [false; 2], host)?;
+            copy.block.run = copy.block.counted_bytes(Side::Source, copy.block.run);
+        }
         copy.block.join([source.layout(), destination.layout()])?;
         check_lengths(source.len, destination.len)?;
         copy.range.end = copy.block.bytes();
-        copy.follow_device_order();
+        copy.settle();
         Ok(copy)
     }
 
     /// The same from a block that is valid.
     pub(crate) fn of_block(direction: Direction, block: Block) -> Self {
         let mut copy = Self { direction, block, pieces: [None, None], range: 0..block.bytes() };
-        copy.follow_device_order();
+        copy.settle();
+        copy
+    }
+
+    /// The same from a block in which the host's side stands for these pieces.
+    pub(super) fn of_host_pieces(direction: Direction, block: Block, on_host: Pieces) -> Self {
+        let mut copy = Self { direction, block, pieces: [None, None], range: 0..block.bytes() };
+        copy.pieces[copy.host_side() as usize] = Some(Arc::new(on_host));
+        copy.settle();
         copy
     }
 
@@ -60,10 +78,14 @@ impl RawCopy {
         Self { direction, block, pieces, range: 0..bytes }
     }
 
+    /// Chooses its order, and where a small one converts.
     #[inline]
-    fn follow_device_order(&mut self) {
+    fn settle(&mut self) {
         let device =
             if self.direction == Direction::Download { Side::Source } else { Side::Destination };
+        if self.converts_on_device() && self.device_bytes() < LEAST_CONVERTED_ON_DEVICE {
+            self.convert_on_host();
+        }
         if !self.block.is_in_order_of(device) && !self.has_pieces() {
             self.reorder(device);
         }
@@ -74,8 +96,41 @@ impl RawCopy {
         self.block = self.block.in_order_of(side);
     }
 
+    /// As they cross the link.
     pub(crate) fn bytes(&self) -> usize {
         self.range.len()
+    }
+
+    /// As the device's side holds them, or within the device the destination.
+    pub(super) fn device_bytes(&self) -> usize {
+        let device = self.direction.host_side().map_or(Side::Destination, Side::other);
+        self.block.stored_bytes(device, self.bytes())
+    }
+
+    #[inline]
+    pub(super) fn converts(&self) -> bool {
+        self.block.conversion.is_some()
+    }
+
+    /// Whether it crosses the link, and a kernel has to convert.
+    #[inline]
+    pub(super) fn converts_on_device(&self) -> bool {
+        self.converts()
+            && self.direction.host_side().is_some_and(|host| !self.block.converts_on(host))
+    }
+
+    /// Leaves any conversion to the host, even if the wider type then crosses the link.
+    #[cold]
+    pub(crate) fn convert_on_host(&mut self) {
+        let host = self.host_side();
+        let on_device = |bytes| self.block.stored_bytes(host.other(), bytes);
+        self.range = on_device(self.range.start)..on_device(self.range.end);
+        self.block = self.block.converting_on(host);
+    }
+
+    /// A range of its bytes.
+    pub(super) fn part(&self, range: Range<usize>) -> Self {
+        Self { range: self.absolute(range), ..self.clone() }
     }
 
     /// The whole of which this may be a part.
@@ -96,6 +151,7 @@ impl RawCopy {
         self.direction.host_side().expect("only copies over the link are asked")
     }
 
+    /// Whether both sides are contiguous.
     pub(crate) fn is_flat(&self) -> bool {
         self.block.axes.is_empty() && !self.has_pieces()
     }
@@ -103,8 +159,9 @@ impl RawCopy {
     /// The address of the first byte on the host, if the others follow it.
     pub(super) fn flat_host_address(&self) -> Option<usize> {
         let host = self.block.alone(self.host_side());
+        let skipped = host.stored_bytes(self.host_side(), self.range.start);
         (host.axes.is_empty() && self.pieces(self.host_side()).is_none())
-            .then(|| host.address(self.host_side()).wrapping_add(self.range.start))
+            .then(|| host.address(self.host_side()).wrapping_add(skipped))
     }
 
     /// From the lowest address on the host to the highest, unless it has pieces.
@@ -117,7 +174,7 @@ impl RawCopy {
     #[inline]
     pub(super) fn as_one_call(&self) -> Option<&Block> {
         let is_whole = !self.has_pieces() && self.bytes() == self.block.bytes();
-        (is_whole && self.block.is_pitched()).then_some(&self.block)
+        (is_whole && self.block.is_pitched() && !self.converts()).then_some(&self.block)
     }
 
     /// The download that undoes an upload.
@@ -155,43 +212,78 @@ impl RawCopy {
         Self { direction: self.direction, block, pieces, range }
     }
 
-    /// Visits the blocks that make up a range of the bytes. None is empty.
+    /// Visits the blocks that make up a range of the bytes. None is empty. A side with pieces that
+    /// have gaps needs a flat other side.
     pub(crate) fn for_each_block<E>(
         &self,
         range: Range<usize>,
         visit: &mut impl FnMut(&Block) -> Result<(), E>,
     ) -> Result<(), E> {
-        let range = self.absolute(range);
-        let mut block = self.block;
-        let Some(sources) = self.pieces(Side::Source) else {
-            return self.for_each_destination(block, range, visit);
-        };
-        sources.within(range).try_for_each(|(part, piece)| {
-            let start = piece.offsets.start;
-            let Some(packing) = &piece.packing else {
-                block.addresses[0] = piece.address.wrapping_sub(start);
-                return self.for_each_destination(block, part, visit);
-            };
-            assert!(block.axes.is_empty() && self.pieces[1].is_none(), "it goes to flat memory");
-            let packing = packing.packed(Side::Destination, block.addresses[1].wrapping_add(start));
-            packing.for_each_part(part.start - start..part.end - start, visit)
+        self.for_each_piece(Side::Source, &self.block, self.absolute(range), |block, range| {
+            self.for_each_piece(Side::Destination, block, range, |block, range| {
+                block.for_each_part(range, visit)
+            })
         })
     }
 
-    /// The same for a range whose source `block` has right.
-    fn for_each_destination<E>(
+    /// Visits a range of `block` as blocks that have this side's addresses, each with its part.
+    #[inline]
+    fn for_each_piece<E>(
         &self,
-        mut block: Block,
+        side: Side,
+        block: &Block,
         range: Range<usize>,
-        visit: &mut impl FnMut(&Block) -> Result<(), E>,
+        mut visit: impl FnMut(&Block, Range<usize>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let Some(pieces) = self.pieces(Side::Destination) else {
-            return block.for_each_part(range, visit);
-        };
-        pieces.within(range).try_for_each(|(part, piece)| {
-            block.addresses[1] = piece.address.wrapping_sub(piece.offsets.start);
-            block.for_each_part(part, visit)
+        let Some(pieces) = self.pieces(side) else { return visit(block, range) };
+        let (mut placed, counted) = (*block, |bytes| block.counted_bytes(side, bytes));
+        let stored = block.stored_bytes(side, range.start)..block.stored_bytes(side, range.end);
+        pieces.within(stored, side).try_for_each(|(part, piece)| {
+            let (start, part) = (piece.offsets.start, counted(part.start)..counted(part.end));
+            let Some(&packing) = piece.packing else {
+                placed.addresses[side as usize] = piece.address.wrapping_sub(start);
+                return visit(&placed, part);
+            };
+            let (other, start) = (side.other(), counted(start));
+            let is_flat = block.axes.is_empty() && self.pieces(other).is_none();
+            assert!(is_flat && !block.converts_on(other), "its other side is a bounce buffer");
+            let mut own = if side == Side::Source { packing } else { packing.reversed() };
+            own.addresses[side as usize] = piece.address;
+            (own.run, own.conversion) = (counted(own.run), own.conversion.or(block.conversion));
+            let own = own.packed(other, block.address(other).wrapping_add(start));
+            visit(&own, part.start - start..part.end - start)
         })
+    }
+
+    /// A range of a host stage's bytes as runs, each with both addresses, if it is in pieces that
+    /// have no gaps.
+    pub(super) fn scattered_runs(
+        &self,
+        range: Range<usize>,
+    ) -> Option<impl Iterator<Item = ([usize; 2], usize)> + Clone> {
+        let (host, range, block) = (self.host_side(), self.absolute(range), &self.block);
+        let pieces = self.pieces(host).filter(|pieces| pieces.are_runs())?;
+        let stored = block.stored_bytes(host, range.start)..block.stored_bytes(host, range.end);
+        Some(pieces.within(stored, host).map(move |(part, piece)| {
+            let mut addresses = block
+                .addresses
+                .map(|first| first.wrapping_add(block.counted_bytes(host, part.start)));
+            addresses[host as usize] = piece.address + (part.start - piece.offsets.start);
+            (addresses, block.counted_bytes(host, part.len()))
+        }))
+    }
+
+    /// A plain copy of one byte of the source to a place that the whole copy will write. `None` if
+    /// it is empty.
+    pub(crate) fn one_byte(&self) -> Option<Block> {
+        // The last element is in no row that a later one overwrites.
+        let element = self.block.conversion.map_or(1, |each| each.counted_element_bytes());
+        let last = self.bytes().checked_sub(element)?..self.bytes();
+        let [source, destination] = [Side::Source, Side::Destination].map(|side| {
+            let alone = self.stage(side.other(), last.clone(), 0);
+            alone.for_each_block(0..element, &mut |block| Err(block.address(side))).err()
+        });
+        Some(Block::flat(source?, destination?, 1))
     }
 
     /// Like `for_each_block`, for one thread's portion of a host copy. Portions that tile the range of

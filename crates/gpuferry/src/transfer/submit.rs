@@ -44,7 +44,7 @@ pub(crate) unsafe fn submit(
             transfer.stage(strategy, label, &mut job)?
         };
         first_route.get_or_insert(route);
-        bytes = bytes.saturating_add(transfer.copy.bytes());
+        bytes = bytes.saturating_add(transfer.copy.device_bytes());
     }
 
     let uses: Vec<_> = transfers.iter().flat_map(Transfer::uses).copied().collect();

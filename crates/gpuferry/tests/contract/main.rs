@@ -6,11 +6,14 @@
 mod arrays;
 mod batches;
 mod callbacks;
+mod conversions;
 mod copies;
+mod exact_casts;
 mod faults;
 mod foreign;
 mod futures;
 mod handover;
+mod indexed_rows;
 mod kernels;
 mod layouts;
 mod memory;
@@ -20,7 +23,6 @@ mod pipelines;
 mod placement;
 mod priorities;
 mod process;
-#[cfg(target_arch = "x86_64")]
 mod processor;
 mod programs;
 mod races;
@@ -60,6 +62,7 @@ fn main() {
         ("callbacks", callbacks::CASES),
         ("futures", futures::CASES),
         ("handover", handover::CASES),
+        ("indexed_rows", indexed_rows::CASES),
         ("ordering", ordering::CASES),
         ("pipelines", pipelines::CASES),
         ("priorities", priorities::CASES),
@@ -72,6 +75,7 @@ fn main() {
     let others = [
         #[cfg(feature = "ndarray")]
         ("arrays", arrays::CASES),
+        ("conversions", conversions::CASES),
         ("copies", copies::CASES),
         ("faults", faults::CASES),
         ("kernels", kernels::CASES),
@@ -92,9 +96,7 @@ fn main() {
         ("cuda", gpu, has_gpu, with_order(&[&others[..], &gpu_only].concat())),
     ];
 
-    let mut trials = Vec::new();
-    #[cfg(target_arch = "x86_64")]
-    trials.extend(processor::trials());
+    let mut trials = processor::trials();
     for (device, selector, present, modules) in devices {
         for (module, cases) in modules {
             for (seed, &(case, run)) in (1..).zip(cases) {

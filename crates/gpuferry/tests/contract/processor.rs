@@ -5,45 +5,47 @@
 mod lines;
 #[path = "../../src/host/copy/stores.rs"]
 mod stores;
-#[path = "../../src/host/copy/x86.rs"]
-mod x86;
+#[allow(dead_code, reason = "the library chooses the best")]
+#[path = "../../src/host/copy/vectors.rs"]
+mod vectors;
 
 use gpuferry::{Device, Layout, RouteChoice};
 use libtest_mimic::{Failed, Trial};
 
 use self::stores::StorePolicy;
+use self::vectors::InstructionSet;
 use crate::rig::{KIB, assert_same, random};
 
-pub fn trials() -> [Trial; 3] {
-    let (avx2, avx512) = (is_x86_feature_detected!("avx2"), is_x86_feature_detected!("avx512f"));
-    let can_shuffle =
-        is_x86_feature_detected!("avx512vbmi2") && is_x86_feature_detected!("avx512bw");
-    let trial = |name, is_possible: bool, run: fn() -> Result<(), Failed>| {
-        Trial::test(format!("processor::{name}"), run).with_ignored_flag(!is_possible)
+pub fn trials() -> Vec<Trial> {
+    let loops = |name, set: InstructionSet| {
+        let name = format!("processor::the_{name}_loops_copy_exactly_their_range");
+        let is_missing = InstructionSet::supported().all(|supported| supported != set);
+        Trial::test(name, move || copy_ranges(set)).with_ignored_flag(is_missing)
     };
-    [
-        trial("the_avx512_loops_copy_exactly_their_range", avx512, || copy_ranges(0)),
-        trial("the_avx2_loops_copy_exactly_their_range", avx2, || {
-            copy_ranges(usize::from(is_x86_feature_detected!("avx512f")))
-        }),
-        trial("the_shuffle_copies_exactly_its_rows", can_shuffle, copy_narrow_rows),
-    ]
+    #[cfg(target_arch = "x86_64")]
+    let (extensions, can_shuffle) = (
+        [loops("avx512", InstructionSet::Avx512), loops("avx2", InstructionSet::Avx2)],
+        is_x86_feature_detected!("avx512vbmi2") && is_x86_feature_detected!("avx512bw"),
+    );
+    #[cfg(not(target_arch = "x86_64"))]
+    let (extensions, can_shuffle) = ([], false);
+    let shuffle = Trial::test("processor::the_shuffle_copies_exactly_its_rows", copy_narrow_rows);
+    let others =
+        [loops("baseline", InstructionSet::Baseline), shuffle.with_ignored_flag(!can_shuffle)];
+    extensions.into_iter().chain(others).collect()
 }
 
-/// `rank` is the loop's place among those that the processor has.
-fn copy_ranges(rank: usize) -> Result<(), Failed> {
-    assert!(x86::loops(StorePolicy::Plain).next().is_none());
+fn copy_ranges(set: InstructionSet) -> Result<(), Failed> {
     let (mut rng, source) = (fastrand::Rng::with_seed(1), random::<u8>(80 * KIB, 1));
-    for stores in [StorePolicy::Cached, StorePolicy::NonTemporal] {
-        let vector_loop = x86::loops(stores).nth(rank).ok_or("the loop is not offered")?;
+    for stores in [StorePolicy::Plain, StorePolicy::Cached, StorePolicy::NonTemporal] {
         for blocks in (0..400).map(|case| case % 4) {
             let [from, to, rest] = [(); 3].map(|()| rng.usize(..200));
             let (len, mut destination) = (blocks * 16 * KIB + rest, vec![0; source.len()]);
             let mut expected = destination.clone();
             expected[to..][..len].copy_from_slice(&source[from..][..len]);
-            // SAFETY: both ranges lie within their vectors.
+            // SAFETY: both ranges lie within their vectors, and the case runs only if `set` is supported.
             unsafe {
-                vector_loop.copy(source[from..].as_ptr(), destination[to..].as_mut_ptr(), len)
+                set.copy(source[from..].as_ptr(), destination[to..].as_mut_ptr(), len, stores)
             };
             assert_same(&destination, &expected);
         }

@@ -130,7 +130,7 @@ impl Cpu {
         self.push_work(stream, &|| operation.into(), move |declare| {
             let sides = [(Side::Source, Access::Read), (Side::Destination, Access::Write)];
             for (side, access) in sides.into_iter().filter(|_| checks_races) {
-                let runs = block.in_order_of(side).alone(side);
+                let runs = block.unconverted(side, 0).in_order_of(side).alone(side);
                 runs.for_each_inner(0, &mut |run| declare(run.span(side), access))?;
             }
             // SAFETY: the caller keeps both sides valid and undisturbed until this has run.
@@ -336,7 +336,10 @@ impl Backend for Cpu {
     }
 
     unsafe fn copy(&self, direction: Direction, block: &Block, stream: StreamHandle) -> Result<()> {
-        debug_assert!(block.is_pitched(), "a GPU's driver would refuse {block:?}");
+        debug_assert!(
+            block.is_pitched() && block.conversion.is_none(),
+            "a GPU's driver would refuse {block:?}"
+        );
         // SAFETY: the caller's promise.
         unsafe { self.push_copy(direction, *block, stream) }
     }

@@ -344,7 +344,7 @@ impl Backend for Cuda {
         stream: StreamHandle,
     ) -> Result<bool> {
         let (driver, _current) = (self.context.driver, self.context.enter_for(stream)?);
-        let (kernel, mut mapped) = (self.repack_kernels.clone()?.repack, *block);
+        let (kernels, mut mapped) = (self.repack_kernels.clone()?, *block);
         let _stays_mapped = direction.host_side().map(|_| UNPINNING.read());
         if let Some(host) = direction.host_side() {
             let span = block.span(host);
@@ -352,7 +352,7 @@ impl Backend for Cuda {
             mapped.addresses[host as usize] = start + (block.address(host) - span.start);
         }
         // SAFETY: the caller's promise, and host memory is mapped.
-        unsafe { repack::launch(driver, kernel, direction, &mapped, stream.raw()) }.map(|()| true)
+        unsafe { repack::launch(driver, kernels, direction, &mapped, stream.raw()) }.map(|()| true)
     }
 
     unsafe fn copy_runs(&self, runs: &[Run], stream: StreamHandle) -> Result<()> {

@@ -3,25 +3,41 @@
 use std::convert::Infallible;
 use std::mem::MaybeUninit;
 
-use super::rows::{self, Rows, WIDE};
-use super::{StorePolicy, copy, lines};
-use crate::layout::{Block, Side};
+use super::converter::Converter;
+use super::lines;
+use super::rows::{self, LONG_RUN, Rows, WIDE};
+use super::stores::StorePolicy;
+use super::vectors::InstructionSet;
+use crate::layout::{Block, Conversion, Side};
 
-/// From this length on, a run is worth the vector loops' start.
-const LONG_RUN: usize = 32 << 10;
 /// It stays in a core's first cache.
 const TILE_BYTES: usize = 16 << 10;
 
 #[repr(align(64))]
 struct Tile(#[allow(dead_code, reason = "it is used through its address")] [u8; TILE_BYTES]);
 
-/// Copies the bytes of a block, and touches no others. Afterwards they are ordered like plain
+/// Copies or converts the bytes of a block, and touches no others. Afterwards they are ordered like plain
 /// stores, in every mode.
 ///
 /// # Safety
 /// Both sides are valid host memory with exposed provenance, and no byte of the destination is in
 /// the block twice. Nothing else writes either side, or reads the destination.
 pub(crate) unsafe fn block(block: &Block, stores: StorePolicy) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match block.conversion {
+            Some(conversion) => convert(block, conversion, stores),
+            None => copy(block, stores),
+        }
+    }
+    if stores == StorePolicy::NonTemporal {
+        lines::store_fence();
+    }
+}
+
+/// # Safety
+/// As for [`block`]. The caller issues the store fence.
+unsafe fn copy(block: &Block, stores: StorePolicy) {
     let crossed = [Side::Source, Side::Destination]
         .into_iter()
         .find(|&side| block.run < WIDE && block.crossing(side).is_some());
@@ -32,13 +48,63 @@ pub(crate) unsafe fn block(block: &Block, stores: StorePolicy) {
             None => by_rows(block, stores),
         }
     }
-    if stores == StorePolicy::NonTemporal {
-        lines::store_fence();
+}
+
+/// Short runs are packed first and unpacked afterwards, so that the casts get long ones.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(never)]
+unsafe fn convert(block: &Block, conversion: Conversion, stores: StorePolicy) {
+    let mut converter = Converter::new(conversion);
+    if block.axes.is_empty() || block.run >= WIDE {
+        return each_inner(block, 1, |part| {
+            for [row, later] in Rows::of(part).each_with_later() {
+                let sources = [row.source, later.source];
+                // SAFETY: the caller's promise, for one run.
+                unsafe { converter.convert(sources, row.destination, block.run, stores) };
+            }
+        });
+    }
+    let mut tiles = [(); 2].map(|()| MaybeUninit::<Tile>::uninit());
+    let [read, written] = tiles.each_mut().map(|tile| tile.as_mut_ptr().expose_provenance());
+    let most = TILE_BYTES / size_of::<u64>() * conversion.counted_element_bytes();
+    let (bytes, granule) = (block.bytes(), block.granule(most));
+    let step = most / granule * granule;
+    for start in (0..bytes).step_by(step) {
+        let Ok(()) =
+            block.for_each_part::<Infallible>(start..bytes.min(start + step), &mut |part| {
+                let (pack, unpack) = (
+                    part.unconverted(Side::Source, read),
+                    part.unconverted(Side::Destination, written),
+                );
+                let source = pack.addresses[usize::from(!pack.axes.is_empty())] as *const u8;
+                // SAFETY: the caller's promise. The part's elements fit a tile in any type, and are
+                // written there before they are read.
+                unsafe {
+                    if !pack.axes.is_empty() {
+                        copy(&pack, StorePolicy::Plain);
+                    }
+                    if unpack.axes.is_empty() {
+                        let destination = unpack.address(Side::Destination) as *mut u8;
+                        converter.convert([source; 2], destination, part.bytes(), stores);
+                    } else {
+                        converter.convert(
+                            [source; 2],
+                            written as _,
+                            part.bytes(),
+                            StorePolicy::Plain,
+                        );
+                        copy(&unpack, stores);
+                    }
+                }
+                Ok(())
+            });
     }
 }
 
 /// # Safety
-/// As for [`block`]. The caller issues the store fence.
+/// As for [`copy`].
 unsafe fn by_rows(block: &Block, stores: StorePolicy) {
     // SAFETY: the caller's promise, and each loop gets the width and the axes that it takes.
     unsafe {
@@ -48,7 +114,7 @@ unsafe fn by_rows(block: &Block, stores: StorePolicy) {
             WIDE..LONG_RUN => each_inner(block, 1, |part| rows::wide(Rows::of(part), stores)),
             _ => each_inner(block, 0, |run| {
                 let Rows { source, destination, width, .. } = Rows::of(run);
-                copy(source, destination, width, stores)
+                InstructionSet::best().copy(source, destination, width, stores)
             }),
         }
     }
@@ -129,7 +195,7 @@ mod tests {
                 from.as_ptr().expose_provenance() + source.0,
                 to.as_mut_ptr().expose_provenance() + destination.0,
             ];
-            let copy = Block { addresses, run, axes: (0..2).map(axis).collect() };
+            let copy = Block { addresses, run, axes: (0..2).map(axis).collect(), conversion: None };
             // SAFETY: both sides lie within their vectors, and no stride is less than what it steps over.
             unsafe {
                 block(

@@ -1,5 +1,7 @@
-//! What the processor can be told about single cache lines. Elsewhere than on x86-64, nothing.
+//! What the processor can be told about single cache lines. It knows x86-64 and aarch64.
 
+#[cfg(target_arch = "aarch64")]
+use std::arch::{aarch64::*, asm};
 #[cfg(target_arch = "x86_64")]
 use std::arch::{asm, x86_64::*};
 
@@ -12,6 +14,11 @@ pub(super) fn prefetch(_address: *const u8) {
     unsafe {
         _mm_prefetch::<_MM_HINT_T1>(_address.cast());
     }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        asm!("prfm pldl2keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags));
+    }
 }
 
 /// Asks for ownership of a line that is about to be written.
@@ -21,6 +28,11 @@ pub(super) fn prefetch_to_write(_address: *const u8) {
     // SAFETY: as in `prefetch`.
     unsafe {
         asm!("prefetchw [{}]", in(reg) _address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as in `prefetch`.
+    unsafe {
+        asm!("prfm pstl1keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags));
     }
 }
 
@@ -38,14 +50,27 @@ pub(super) unsafe fn copy_non_temporal(source: *const u8, destination: *mut u8) 
             _mm_stream_si128(destination.add(at).cast(), _mm_loadu_si128(source.add(at).cast()))
         };
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    for at in [0, LINE / 2] {
+        // SAFETY: the caller's promise. The instruction writes just these 32 bytes.
+        unsafe {
+            let uint8x16x2_t(low, high) = vld1q_u8_x2(source.add(at));
+            asm!(
+                "stnp {:q}, {:q}, [{}]",
+                in(vreg) low, in(vreg) high, in(reg) destination.add(at),
+                options(nostack, preserves_flags),
+            );
+        }
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     // SAFETY: the caller's promise.
     unsafe {
         std::ptr::copy_nonoverlapping(source, destination, LINE)
     };
 }
 
-/// Orders this thread's non-temporal stores before its later ones.
+/// Orders this thread's non-temporal stores before its later ones. On aarch64 they need no more than
+/// plain ones do.
 #[inline(always)]
 pub(super) fn store_fence() {
     #[cfg(target_arch = "x86_64")]

@@ -1,30 +1,19 @@
 //! Host copies, by the fastest loop that the processor has.
 
 mod blocks;
+mod casts;
+mod converter;
+mod float_mode;
 mod lines;
 mod pack;
 mod rows;
+mod scattered;
 #[cfg(target_arch = "x86_64")]
 mod shuffle;
 mod stores;
-#[cfg(target_arch = "x86_64")]
-mod x86;
+mod vectors;
 
 pub(crate) use self::blocks::block;
 pub(crate) use self::lines::LINE;
+pub(crate) use self::scattered::runs;
 pub(crate) use self::stores::StorePolicy;
-
-/// Copies `len` bytes. Afterwards they are ordered like plain stores, in every mode.
-///
-/// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`].
-unsafe fn copy(source: *const u8, destination: *mut u8, len: usize, stores: StorePolicy) {
-    #[cfg(target_arch = "x86_64")]
-    if let Some(vector_loop) = x86::loops(stores).next() {
-        // SAFETY: the caller's promise.
-        return unsafe { vector_loop.copy(source, destination, len) };
-    }
-    let _ = stores;
-    // SAFETY: the caller's promise.
-    unsafe { std::ptr::copy_nonoverlapping(source, destination, len) }
-}

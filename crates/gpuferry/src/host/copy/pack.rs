@@ -7,9 +7,15 @@ use crate::layout::{Pairing, RawArray};
 
 impl RawArray {
     /// Copies its elements into `packed`, in row-major order and native byte order, on this thread.
-    /// The array has to lie within `memory`.
+    /// The array has to lie within `memory`. It may be converted, but not from `take_rows`.
     pub fn pack(&self, memory: &[u8], packed: &mut [u8]) -> Result<()> {
         check_lengths(self.bytes(), packed.len())?;
+        if self.has_taken_rows() {
+            return Err(Error::invalid(
+                "pack",
+                "its rows are taken by index; pack the whole table",
+            ));
+        }
         let destination = self.packed_on_device(packed.as_mut_ptr().expose_provenance());
         let Some(pairing) = Pairing::new(self, &destination)? else { return Ok(()) };
         let (span, start) = (&pairing.spans[0], memory.as_ptr().expose_provenance());

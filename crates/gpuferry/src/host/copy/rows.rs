@@ -5,18 +5,21 @@ use std::ptr::copy_nonoverlapping;
 
 use super::StorePolicy;
 use super::lines::{self, LINE};
-use crate::layout::{Axis, Block};
+use crate::layout::{Axis, Block, Side};
 
 /// From this width on, a row is copied line by line.
 pub(super) const WIDE: usize = 2 * LINE;
 /// How many lines each loop asks for in advance.
-const LINES_AHEAD: usize = 64;
+pub(super) const LINES_AHEAD: usize = 64;
+/// From this length on, a run is worth the vector loops' start.
+pub(super) const LONG_RUN: usize = 32 << 10;
 
 /// Runs at a fixed distance from each other.
 #[derive(Clone, Copy)]
 pub(super) struct Rows {
     pub(super) source: *const u8,
     pub(super) destination: *mut u8,
+    /// In the source.
     pub(super) width: usize,
     pub(super) axis: Axis,
 }
@@ -25,7 +28,7 @@ impl Rows {
     /// The rows along a block's first axis, which may be missing.
     pub(super) fn of(block: &Block) -> Self {
         let [source, destination] = block.addresses.map(std::ptr::with_exposed_provenance_mut);
-        Self { source, destination, width: block.run, axis: axis_of(block, 0) }
+        Self { source, destination, width: block.run_on(Side::Source), axis: axis_of(block, 0) }
     }
 
     /// The rows from `index` on, which may lie beyond the last.
@@ -43,6 +46,15 @@ impl Rows {
             destination: self.destination.wrapping_offset(destination),
             ..self
         }
+    }
+
+    /// Each row, and a later one to prefetch meanwhile.
+    #[inline(always)]
+    pub(super) fn each_with_later(self) -> impl Iterator<Item = [Self; 2]> {
+        let (lead, extent) = (self.lead(), self.axis.extent);
+        // The last rows prefetch themselves: what follows them may be another thread's.
+        let later = move |index| if index + lead < extent { index + lead } else { index };
+        (0..extent).map(move |index| [self.from(index), self.from(later(index))])
     }
 
     /// How many rows ahead to prefetch.
@@ -107,39 +119,52 @@ unsafe fn by_words<const WORD: usize>(first: Rows, outer: Axis) {
     }
 }
 
-/// Copies rows of at least [`WIDE`] bytes. Non-temporal stores serve only the lines that a row fills.
+/// Copies rows of at least [`WIDE`] bytes.
 ///
 /// # Safety
 /// As for [`block`](super::block). The caller issues the store fence.
 pub(super) unsafe fn wide(rows: Rows, stores: StorePolicy) {
-    let (width, lead) = (rows.width, rows.lead());
-    for index in 0..rows.axis.extent {
-        let Rows { source, destination, .. } = rows.from(index);
-        // The last rows prefetch themselves: what follows them may be another thread's.
-        let later = rows.from(if index + lead < rows.axis.extent { index + lead } else { index });
-        lines::prefetch(later.source.wrapping_add(width - 1));
-        lines::prefetch(later.source);
-        let head = destination.addr().wrapping_neg() % LINE;
-        let tail = width - (width - head) % LINE;
-        let (later_start, later_end) = (later.destination, later.destination.wrapping_add(width));
-        for (edge, byte) in [(later_start, later_start), (later_end, later_end.wrapping_sub(1))] {
-            if !edge.addr().is_multiple_of(LINE) {
-                lines::prefetch_to_write(byte);
+    for pair in rows.each_with_later() {
+        let [row, later] = pair.map(|row| [row.source.cast_mut(), row.destination]);
+        // SAFETY: the caller's promise.
+        unsafe { wide_row(row, later, rows.width, stores) };
+    }
+}
+
+/// Copies one such row, and prefetches a `later` one. Both are a source and a destination.
+/// Non-temporal stores serve only the lines that the row fills.
+///
+/// # Safety
+/// As for [`wide`].
+#[inline(always)]
+pub(super) unsafe fn wide_row(
+    [source, destination]: [*mut u8; 2],
+    [later_source, later_start]: [*mut u8; 2],
+    width: usize,
+    stores: StorePolicy,
+) {
+    lines::prefetch(later_source.wrapping_add(width - 1));
+    lines::prefetch(later_source);
+    let head = destination.addr().wrapping_neg() % LINE;
+    let tail = width - (width - head) % LINE;
+    let later_end = later_start.wrapping_add(width);
+    for (edge, byte) in [(later_start, later_start), (later_end, later_end.wrapping_sub(1))] {
+        if !edge.addr().is_multiple_of(LINE) {
+            lines::prefetch_to_write(byte);
+        }
+    }
+    // SAFETY: the head, the lines and the tail tile the row, and the head aligns the lines.
+    unsafe {
+        copy_nonoverlapping(source, destination, head);
+        for at in (head..tail).step_by(LINE) {
+            lines::prefetch(later_source.wrapping_add(at + LINE - 1));
+            if stores == StorePolicy::NonTemporal {
+                lines::copy_non_temporal(source.add(at), destination.add(at));
+            } else {
+                lines::prefetch_to_write(later_start.wrapping_add(at));
+                copy_nonoverlapping(source.add(at), destination.add(at), LINE);
             }
         }
-        // SAFETY: the head, the lines and the tail tile the row, and the head aligns the lines.
-        unsafe {
-            copy_nonoverlapping(source, destination, head);
-            for at in (head..tail).step_by(LINE) {
-                lines::prefetch(later.source.wrapping_add(at + LINE - 1));
-                if stores == StorePolicy::NonTemporal {
-                    lines::copy_non_temporal(source.add(at), destination.add(at));
-                } else {
-                    lines::prefetch_to_write(later.destination.wrapping_add(at));
-                    copy_nonoverlapping(source.add(at), destination.add(at), LINE);
-                }
-            }
-            copy_nonoverlapping(source.add(tail), destination.add(tail), width - tail);
-        }
+        copy_nonoverlapping(source.add(tail), destination.add(tail), width - tail);
     }
 }

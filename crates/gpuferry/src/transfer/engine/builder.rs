@@ -30,6 +30,8 @@ pub(crate) struct StagedCopy {
     pub(crate) copy: RawCopy,
     pub(crate) workload: Workload,
     pub(crate) urgency: Urgency,
+    /// The most threads that copy for it.
+    pub(crate) workers: usize,
     pub(crate) label: Option<Box<Label>>,
 }
 
@@ -60,20 +62,28 @@ impl<'a> JobBuilder<'a> {
     }
 
     /// Adds a copy whose device stage is plain DMA.
-    pub(crate) fn add(&mut self, staged: StagedCopy) {
+    pub(crate) fn add(&mut self, mut staged: StagedCopy) {
+        if staged.copy.converts_on_device() {
+            staged.copy.convert_on_host();
+        }
         let slicing = self.slicing(&staged.copy, &staged);
-        self.push(staged, slicing, None);
+        self.push(staged, slicing, None, true);
     }
 
     /// Adds a copy that crosses the link in the host's order, with a kernel between scratch memory
     /// and the bytes' places. If `pool` has no room for that, it does without. Returns the route.
+    /// `is_pinned` says that the host's side is pinned, is contiguous in that order, and doesn't convert.
     pub(crate) fn add_repacked(
         &mut self,
         mut staged: StagedCopy,
+        is_pinned: bool,
         pool: &Arc<DevicePool>,
     ) -> Result<Route> {
         let copy = staged.copy.in_host_order();
-        let slicing = self.slicing(&copy, &staged);
+        let mut slicing = self.slicing(&copy, &staged);
+        if is_pinned {
+            slicing.helpers = 0;
+        }
         let shared = &self.engine.scheduler.scratch[lane_index(staged.urgency, copy.direction)];
         match shared.get(pool, copy.bytes(), slicing.slice_bytes) {
             Err(Error::OutOfDeviceMemory { .. }) => {
@@ -82,7 +92,7 @@ impl<'a> JobBuilder<'a> {
                 Ok(Route::Staged)
             }
             scratch => {
-                self.push(StagedCopy { copy, ..staged }, slicing, Some(scratch?));
+                self.push(StagedCopy { copy, ..staged }, slicing, Some(scratch?), !is_pinned);
                 Ok(Route::Repacked)
             }
         }
@@ -90,12 +100,25 @@ impl<'a> JobBuilder<'a> {
 
     fn slicing(&self, copy: &RawCopy, staged: &StagedCopy) -> Slicing {
         let slot_bytes = self.engine.scheduler.slot_allocator.slot_bytes;
-        Slicing::new(copy, staged.workload, staged.urgency, self.engine.workers(), slot_bytes)
+        Slicing::new(copy, staged.workload, staged.urgency, staged.workers, slot_bytes)
     }
 
-    fn push(&mut self, staged: StagedCopy, slicing: Slicing, scratch: Option<Arc<Scratch>>) {
+    fn push(
+        &mut self,
+        staged: StagedCopy,
+        slicing: Slicing,
+        scratch: Option<Arc<Scratch>>,
+        uses_slots: bool,
+    ) {
         let StagedCopy { copy, label, .. } = staged;
-        self.plans.push(Arc::new(Plan { copy, slicing, scratch, label, job: self.job.clone() }));
+        self.plans.push(Arc::new(Plan {
+            copy,
+            slicing,
+            scratch,
+            uses_slots,
+            label,
+            job: self.job.clone(),
+        }));
     }
 
     /// The copies begin once `after` has ended. The job ends once they have, and `until` too.

@@ -11,6 +11,22 @@ use crate::host;
 use crate::host::copy::StorePolicy;
 use crate::transfer::raw_copy::RawCopy;
 
+/// Copies one thread's portion of a host stage.
+///
+/// # Safety
+/// As for [`host::copy::block`], of that portion.
+pub(super) unsafe fn copy_on_host(stage: &RawCopy, portion: Range<usize>, stores: StorePolicy) {
+    if let Some(runs) = stage.scattered_runs(portion.clone()) {
+        // SAFETY: the caller's promise.
+        return unsafe { host::copy::runs(runs, stage.block().conversion, stores) };
+    }
+    let Ok(()) = stage.for_each_block_of_portion::<Infallible>(portion, &mut |block| {
+        // SAFETY: the caller's promise.
+        unsafe { host::copy::block(block, stores) };
+        Ok(())
+    });
+}
+
 pub(super) struct CopyTask {
     copy: RawCopy,
     portion_bytes: usize,
@@ -37,12 +53,8 @@ impl CopyTask {
     pub(super) fn copy_portion(&self) -> bool {
         let Some(portion) = self.claims.claim(self.portion_bytes) else { return false };
         self.note_time(0, portion.start == 0);
-        let Ok(()) =
-            self.copy.for_each_block_of_portion::<Infallible>(portion.clone(), &mut |block| {
-                // SAFETY: the portion is ours alone, and the task can't end before we finish it.
-                unsafe { host::copy::block(block, self.stores) };
-                Ok(())
-            });
+        // SAFETY: the portion is ours alone, and the task can't end before we finish it.
+        unsafe { copy_on_host(&self.copy, portion.clone(), self.stores) };
         self.note_time(1, self.claims.finish(portion));
         true
     }

@@ -48,6 +48,12 @@ impl Engine {
         self.scheduler.threads
     }
 
+    /// Those that a copy of `bytes` should use, given how many cores are free.
+    #[inline]
+    pub(crate) fn free_workers(&self, bytes: usize) -> usize {
+        self.scheduler.workers.busy_cores.usable(self.workers(), bytes)
+    }
+
     /// The bytes of its pinned slots, and how often pinning or a thread was refused.
     pub(crate) fn usage(&self) -> (usize, usize) {
         let Scheduler { slot_allocator, refusals, .. } = &*self.scheduler;

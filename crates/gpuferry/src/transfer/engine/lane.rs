@@ -146,9 +146,9 @@ impl Lane {
         while passed_over < self.clients.len() {
             let plan = &self.clients[passed_over].plans[0];
             let is_stopped = plan.job.status.is_stopped();
-            let needs_slot = !is_stopped && plan.steps()[0] != Step::Kernel;
+            let needs_slot = !is_stopped && plan.needs_slot(plan.steps()[0]);
             // Slices that begin with a kernel run ahead of the slots only if no other client waits.
-            if (needs_slot || !is_stopped && self.clients.len() > 1)
+            if (needs_slot || !is_stopped && plan.uses_slots && self.clients.len() > 1)
                 && !self.has_slot_for(plan, most_slots, poll)
             {
                 break;

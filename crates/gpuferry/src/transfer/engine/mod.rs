@@ -14,6 +14,7 @@
 
 mod background;
 mod builder;
+mod busy_cores;
 mod copy_task;
 mod device_engine;
 mod handle;

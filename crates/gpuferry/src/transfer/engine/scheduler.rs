@@ -32,7 +32,7 @@ const PAUSE_PER_STREAM: Duration = Duration::from_micros(15);
 
 pub(super) struct Scheduler {
     state: BusyMutex<State>,
-    workers: Arc<WorkerPool>,
+    pub(super) workers: Arc<WorkerPool>,
     /// The most threads that copy for one plan, the polling one included.
     pub(super) threads: usize,
     pub(super) kernels: Arc<Queue>,

@@ -1,13 +1,11 @@
 //! A blocking copy of one slice, which its own thread does alone. It has nothing to overlap, and on
 //! cold caches making a job and polling it would add a fifth to its time.
 
-use std::convert::Infallible;
-
+use super::copy_task::copy_on_host;
 use super::device_engine::Engine;
 use super::slicing::{Slicing, Workload};
 use crate::backend::Direction;
 use crate::error::Result;
-use crate::host;
 use crate::host::copy::StorePolicy;
 use crate::order::Urgency;
 use crate::route::Route;
@@ -25,23 +23,19 @@ impl Engine {
         copy: &RawCopy,
         workload: Workload,
         urgency: Urgency,
+        workers: usize,
     ) -> Option<Result<()>> {
         let (scheduler, bytes) = (&self.scheduler, copy.bytes());
         let slot_bytes = scheduler.slot_allocator.slot_bytes;
-        let slicing = Slicing::new(copy, workload, urgency, self.workers(), slot_bytes);
+        let slicing = Slicing::new(copy, workload, urgency, workers, slot_bytes);
         if slicing.helpers > 0 || slicing.end_of_slice(0) < bytes {
             return None;
         }
         let stores = slicing.stores(0).unwrap_or(StorePolicy::NonTemporal);
         scheduler.with_idle_lane(urgency, copy.direction, |slot, queue| {
-            let copy_on_host = || {
-                let stage = copy.host_stage(0..bytes, slot.address());
-                let Ok(()) = stage.for_each_block::<Infallible>(0..bytes, &mut |block| {
-                    // SAFETY: the caller's promise. The slot is ours, idle, and large enough.
-                    unsafe { host::copy::block(block, stores) };
-                    Ok(())
-                });
-            };
+            let on_host = copy.host_stage(0..bytes, slot.address());
+            // SAFETY: the caller's promise. The slot is ours, idle, and large enough.
+            let copy_on_host = || unsafe { copy_on_host(&on_host, 0..bytes, stores) };
             let stage = copy.device_stage(0..bytes, slot.address());
             // SAFETY: as above, and `run` waits for the copy, after an error too.
             let dma =

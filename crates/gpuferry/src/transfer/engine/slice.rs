@@ -65,7 +65,7 @@ impl Slice {
     }
 
     pub(super) fn needs_slot(&self) -> bool {
-        matches!(self.step(), Some(Step::HostCopy | Step::Dma))
+        self.step().is_some_and(|step| self.plan.needs_slot(step))
     }
 
     /// Returns whether the running step has ended, and moves on to the next if so.
@@ -98,7 +98,7 @@ impl Slice {
         let _origin = self.plan.job.origin.attribute();
         let started = match (self.step(), &self.slot, self.tile) {
             (Some(Step::HostCopy), Some(held), _) => Ok(self.start_host_copy(held, executors)),
-            (Some(Step::Dma), Some(held), _) => self.start_dma(&held.slot, dma),
+            (Some(Step::Dma), held, _) => self.start_dma(held.as_ref().map(|held| &held.slot), dma),
             (Some(Step::Kernel), _, Some(tile)) => self.start_kernel(tile, executors.kernels),
             _ => unreachable!("the lane starts only a step that has what it needs"),
         };
@@ -129,16 +129,19 @@ impl Slice {
         Running::OnHost(task)
     }
 
-    fn start_dma(&self, slot: &Slot, queue: &Queue) -> Result<Running> {
+    fn start_dma(&self, slot: Option<&Slot>, queue: &Queue) -> Result<Running> {
         let Plan { copy, slicing, .. } = &*self.plan;
         let (range, bytes) = (self.range.clone(), self.range.len());
-        let copy = match self.tile {
-            Some(tile) => copy.host_stage(range, tile).device_stage(0..bytes, slot.address()),
-            None => copy.device_stage(range, slot.address()),
+        let mut copy = match self.tile {
+            Some(tile) => copy.host_stage(range, tile),
+            None => copy.part(range),
         };
+        if let Some(slot) = slot {
+            copy = copy.device_stage(0..bytes, slot.address());
+        }
         let fence = queue.submit(&[], |_, stream| {
             let _timer = self.dma_label(slot).map(|label| label.time_following(stream));
-            // SAFETY: the plan keeps the device's side valid, and the slot and any tile are large
+            // SAFETY: the plan keeps both sides valid, and any slot and any tile are large
             // enough. This slice holds them all until the fence has ended.
             unsafe { enqueue(queue, &copy, Route::Staged, slicing.urgency) }
         });
@@ -166,10 +169,10 @@ impl Slice {
         }
     }
 
-    fn dma_label(&self, slot: &Slot) -> Option<Box<Label>> {
+    fn dma_label(&self, slot: Option<&Slot>) -> Option<Box<Label>> {
         let whole = self.plan.label.as_ref()?;
         let mut label = whole.part(whole.span.kind, self.range.len());
-        if !slot.is_pinned() {
+        if slot.is_some_and(|slot| !slot.is_pinned()) {
             label.span.route = Some(Route::Driver);
         }
         Some(label)

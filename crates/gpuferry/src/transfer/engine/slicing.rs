@@ -71,7 +71,9 @@ impl Slicing {
         let (bytes, effort, host_address) = (copy.bytes(), effort(copy), copy.flat_host_address());
         // Threads that touch one fresh huge page would each clear it, so each takes whole ones.
         let by_huge_pages = workload == Workload::FreshPages && bytes >= 4 * HUGE_PAGE;
-        let portion_bytes = if by_huge_pages { HUGE_PAGE } else { PORTION / effort };
+        let counted = |bytes| copy.block().counted_bytes(copy.host_side(), bytes);
+        let huge_page = counted(HUGE_PAGE);
+        let portion_bytes = if by_huge_pages { huge_page } else { PORTION / effort };
         let slice_bytes = match workload {
             Workload::Pipelined { .. } => slot_bytes,
             _ => (bytes / FEWEST_SLICES)
@@ -119,7 +121,7 @@ impl Slicing {
         };
         let phase = host_address
             .filter(|_| by_huge_pages)
-            .map_or(0, |address| address % HUGE_PAGE.min(slice_bytes));
+            .map_or(0, |address| counted(address % HUGE_PAGE) % slice_bytes);
         Self {
             urgency,
             workload,
@@ -145,10 +147,11 @@ impl Slicing {
 }
 
 /// How many times longer than a flat one a host copy takes for each byte: it pays for whole cache
-/// lines. A power of two.
+/// lines, and for the wider type. A power of two.
 fn effort(copy: &RawCopy) -> usize {
     let (block, host) = (copy.block(), copy.host_side());
-    let touched = block.axes.first().map_or(0, |rows| rows.distance(host).min(block.run + LINE));
+    let run = block.run_on(host);
+    let touched = block.axes.first().map_or(run, |rows| rows.distance(host).min(run + LINE));
     touched.div_ceil(block.run).next_power_of_two().min(MOST_EFFORT)
 }
 

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::busy_cores::BusyCores;
 use super::copy_task::CopyTask;
 use super::job::Client;
 use super::protocol::Wakeup;
@@ -33,6 +34,7 @@ pub(super) struct WorkerPool {
     started: Mutex<usize>,
     /// A thread that is started within `dlopen` doesn't run until that has returned.
     running: AtomicUsize,
+    pub(super) busy_cores: BusyCores,
 }
 
 pub(super) struct QueuedTask {
@@ -47,8 +49,15 @@ pub(super) struct QueuedTask {
 
 impl WorkerPool {
     pub(super) fn new(numa_node: Option<usize>) -> Arc<Self> {
-        let (queue, started, running) = Default::default();
-        Arc::new(Self { queue, wakeup: Wakeup::new(MOST_THREADS), numa_node, started, running })
+        let (queue, started, running, busy_cores) = Default::default();
+        Arc::new(Self {
+            queue,
+            wakeup: Wakeup::new(MOST_THREADS),
+            numa_node,
+            started,
+            running,
+            busy_cores,
+        })
     }
 
     /// Has the first `helpers` workers up and looking for work. They are kept on the pool's node if
@@ -120,7 +129,9 @@ impl WorkerPool {
                     worked_at = Instant::now();
                     break;
                 }
+                let before = Instant::now();
                 backoff::spin();
+                self.busy_cores.note_yield(before.elapsed());
             }
         }
     }
