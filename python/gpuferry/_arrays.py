@@ -64,9 +64,18 @@ def is_array(leaf: Any) -> bool:
     return True
 
 
-def is_known_device_array(leaf: Any) -> bool:
-    """A quick test for one array on a device. It misses those of a class that is new to it."""
-    return type(leaf) in ARRAY_TYPES and on_host(leaf) is None
+def one_on_device(
+    leaf: Any, role: str, writing: bool = False, owners: set[int] | None = None
+) -> tuple[DeviceArray | View, _native.Stream] | None:
+    """What `in_order` gives, in the fewest calls. None unless it is a device array of a known class."""
+    kind, torch = type(leaf), sys.modules.get("torch")
+    if torch is not None and kind is torch.Tensor and leaf.is_cuda and owners is None:
+        ordinal = leaf.get_device()
+        view = _tensors.view_of(leaf, writing)
+        return view, device_at(ordinal)._borrow(_peers.torch_stream(torch, ordinal))
+    if kind not in ARRAY_TYPES or on_host(leaf) is not None:
+        return None
+    return in_order(leaf, device_of(leaf, role, None), None, writing, owners)
 
 
 def is_sparse_or_masked(array: Any) -> bool:
@@ -205,7 +214,7 @@ def _follow_all_streams(device: Device, stream: _native.Stream, owners: set[int]
 
 def check_fit(source: Described, out: Described, role: str = "out") -> None:
     dtype = _dtypes.native(source.dtype)
-    if _dtypes.native(out.dtype) != dtype:
+    if out.dtype is not dtype and _dtypes.native(out.dtype) != dtype:
         raise ArrayTypeError(f"{role} holds {out.dtype} but gets {dtype}; convert one of them")
     if out.shape != source.shape:
         raise ArgumentError(

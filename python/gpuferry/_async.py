@@ -85,12 +85,15 @@ def to_host_async(
     """
     _completions.start()
     is_usual = stream is using is dtype is rows is None and keep_shared is False and order == "C"
-    if is_usual and (out is None or type(out) is np.ndarray) and _arrays.is_known_device_array(d):
+    is_usual &= out is None or type(out) is np.ndarray
+    owners = set[int]()
+    if is_usual and (found := _arrays.one_on_device(d, "a source", False, owners)):
         # As in `to_device_async`.
-        device, owners = _arrays.device_of(d, "a source", None), set[int]()
-        source, carrier = _arrays.in_order(d, device, None, False, owners)
+        source, carrier = found
         if (result := out) is None:
-            result = _pinned.new_result(device, source.shape, _dtypes.native(source.dtype), False)
+            result = _pinned.new_result(
+                carrier.device, source.shape, _dtypes.native(source.dtype), False
+            )
         else:
             _arrays.check_fit(source, out)
         copies = Copies(carrier, owners, [0], [source], [result])

@@ -71,6 +71,10 @@ class Library:
         """The library's arrays with the contents of these host arrays."""
         return self.adopt(self._upload(arrays, stream))
 
+    def upload_one(self, array: OnHost) -> Any:
+        """The same for one array and no stream, in the fewest calls."""
+        return self.adopt(self._upload([array], None))[0]
+
     def start_upload(self, arrays: list[OnHost], is_urgent: bool) -> tuple[Job, list[Any]]:
         """A job, and the arrays that it fills: the library's, or `DeviceArray`s to adopt."""
         stream = self.device._copy_streams("upload", None, is_urgent)
@@ -141,6 +145,9 @@ class Allocating(Library, abc.ABC):
         if stream is not None and not current.is_idle():
             stream.wait_event(current.record())
         return results
+
+    def upload_one(self, array: OnHost) -> Any:
+        return self._upload_one(array, self.stream(), None, array.nbytes > _MOST_BOUNCED_BYTES)
 
     def start_upload(self, arrays: list[OnHost], is_urgent: bool) -> tuple[Job, list[Any]]:
         current = self.stream()

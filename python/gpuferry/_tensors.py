@@ -21,7 +21,9 @@ def view_of(tensor: Any, writing: bool) -> View:
     """Of one on a GPU."""
     tensor = _plain(tensor, writing)
     dtype = _dtypes.from_torch(tensor.dtype)
-    strides = [stride * dtype.itemsize for stride in tensor.stride()]
+    strides = (
+        None if tensor.is_contiguous() else [step * dtype.itemsize for step in tensor.stride()]
+    )
     return View(tensor, tensor.data_ptr(), tensor.shape, strides, dtype)
 
 

@@ -48,9 +48,9 @@ def to_device(
     if is_usual and type(x) is np.ndarray:
         # The usual calls, without the microseconds that the rest would add to a small copy.
         if out is None:
-            return _libraries.choose(using, device).upload([x], None)[0]
-        if using is device is None and _arrays.is_known_device_array(out):
-            view, carrier = _arrays.in_order(out, _arrays.device_of(out, "out", None), None, True)
+            return _libraries.choose(using, device).upload_one(x)
+        if using is device is None and (found := _arrays.one_on_device(out, "out", True)):
+            view, carrier = found
             _arrays.check_fit(x, view)
             _native.copy(carrier, x, view)
             return out
@@ -99,11 +99,14 @@ def to_host(
         the device's budget lasts.
     """
     is_usual = stream is using is dtype is rows is None and keep_shared is False and order == "C"
-    if is_usual and (out is None or type(out) is np.ndarray) and _arrays.is_known_device_array(d):
+    is_usual &= out is None or type(out) is np.ndarray
+    if is_usual and (found := _arrays.one_on_device(d, "a source")):
         # As in `to_device`.
-        source, carrier = _arrays.in_order(d, _arrays.device_of(d, "a source", None), None)
+        source, carrier = found
         if (result := out) is None:
-            carrier._catch_up()
+            if source.nbytes >= _pinned.LEAST_PINNED_RESULT:
+                # Then the device is likelier to be idle, and an earlier result's memory free.
+                carrier._catch_up()
             result = _pinned.new_result(carrier.device, source.shape, _dtypes.native(source.dtype))
         else:
             _arrays.check_fit(source, out)

@@ -7,6 +7,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 /// Waking a sleeping thread takes about as long as a slice, so short waits spin.
 const SPIN: Duration = Duration::from_micros(500);
+const SPINS_PER_PAUSE: usize = 16;
 const LONGEST_NAP: Duration = Duration::from_millis(2);
 
 /// Spins at first, then naps for a small share of the time already waited.
@@ -49,12 +50,12 @@ pub(crate) fn poll(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
     is_done()
 }
 
-/// Passes a microsecond or two, and gives way if the thread we wait for needs this core.
+/// Passes a microsecond or two. It doesn't yield: on a core that another thread keeps busy, that
+/// would give milliseconds away, while a thread that sleeps gets its core back when it wakes.
 pub(crate) fn spin() {
-    for _ in 0..16 {
+    for _ in 0..SPINS_PER_PAUSE {
         std::hint::spin_loop();
     }
-    std::thread::yield_now();
 }
 
 /// A mutex for sections of microseconds that many busy threads enter. It spins for longer than a

@@ -12,6 +12,9 @@ use crate::order::{Fence, PendingReleases, ReleaseKind};
 /// Less than this is left to wait, which keeps events of the whole device rare.
 const LEAST_BYTES: usize = 16 << 20;
 const FEWEST_OWNERS: usize = 256;
+/// An owner of this size may be a pinned result, and pinning the next anew takes longer than an event.
+const LARGE_OWNER: usize = 256 << 10;
+const FEWEST_LARGE_OWNERS: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct Deferred {
@@ -36,7 +39,9 @@ impl Deferred {
 
     pub(crate) fn is_worth_an_event(&self) -> bool {
         let (owners, bytes) = &*self.unfenced.lock();
-        *bytes >= LEAST_BYTES || owners.len() >= FEWEST_OWNERS
+        *bytes >= LEAST_BYTES
+            || owners.len() >= FEWEST_OWNERS
+            || (owners.len() >= FEWEST_LARGE_OWNERS && *bytes >= FEWEST_LARGE_OWNERS * LARGE_OWNER)
     }
 
     /// Lists the owners so far, if there are any, under the fence that `record` then makes.

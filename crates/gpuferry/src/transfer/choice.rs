@@ -12,8 +12,11 @@ use crate::route::{Route, RouteChoice};
 
 /// Below these sizes the driver's own route is as fast. It takes small uploads in with its commands,
 /// and its buffer stays in the caller's cache.
-const LEAST_STAGED_UPLOAD: usize = 2 << 20;
+const LEAST_STAGED_UPLOAD: usize = 1 << 20;
 const LEAST_STAGED_DOWNLOAD: usize = 64 << 10;
+/// For a download that has no others to overlap with. Until the workers are awake, one thread
+/// empties the driver's buffer faster than it does a slot.
+const LEAST_STAGED_LONE_DOWNLOAD: usize = 4 << 20;
 /// The driver would send more in several copies, each of which waits for a preemption point.
 const LEAST_STAGED_URGENT_UPLOAD: usize = 256 << 10;
 
@@ -41,6 +44,7 @@ pub(super) struct RouteInputs {
     pub(super) choice: RouteChoice,
     pub(super) urgency: Urgency,
     pub(super) waiting: Waiting,
+    /// Those that have free cores.
     pub(super) workers: usize,
 }
 
@@ -125,7 +129,10 @@ fn best_strategy(backend: &dyn Backend, copy: &RawCopy, inputs: RouteInputs) -> 
     if kind != HostKind::Pinned {
         let strategy = for_pageable(copy, inputs);
         // Asking the driver adds a sixth to a small copy, and here its answer would change no call.
-        if strategy != Strategy::Queued(Route::Driver) || inputs.waiting != Waiting::Always {
+        let is_small = copy.direction == Direction::Upload || copy.bytes() < LEAST_STAGED_DOWNLOAD;
+        if (strategy, inputs.waiting, is_small)
+            != (Strategy::Queued(Route::Driver), Waiting::Always, true)
+        {
             kind = backend.host_kind(span.start, span.len());
         }
         match (kind, strategy) {
@@ -182,6 +189,10 @@ fn for_pageable(copy: &RawCopy, inputs: RouteInputs) -> Strategy {
     let least_staged = match (host, inputs.urgency) {
         (Side::Source, Urgency::Urgent) => LEAST_STAGED_URGENT_UPLOAD,
         (Side::Source, Urgency::Bulk) => LEAST_STAGED_UPLOAD,
+        (Side::Destination, Urgency::Bulk) if inputs.workers == 1 => usize::MAX,
+        (Side::Destination, Urgency::Bulk) if inputs.waiting == Waiting::Always => {
+            LEAST_STAGED_LONE_DOWNLOAD
+        }
         (Side::Destination, _) => LEAST_STAGED_DOWNLOAD,
     };
     match inputs.choice {
@@ -337,14 +348,23 @@ mod tests {
     fn pageable_memory_is_staged_from_a_size_on() {
         let urgent = RouteInputs { urgency: Urgency::Urgent, ..BLOCKING };
         for (direction, inputs, least) in [
-            (Upload, BLOCKING, 2 * MIB),
+            (Upload, BLOCKING, MIB),
             (Upload, urgent, 256 << 10),
-            (Download, BLOCKING, 64 << 10),
+            (Download, BLOCKING, 4 * MIB),
+            (Download, urgent, 64 << 10),
+            (Download, RouteInputs { waiting: Waiting::OnlyIfNeeded, ..BLOCKING }, 64 << 10),
         ] {
             let strategies =
                 [least - 1, least].map(|bytes| flat(direction, PAGEABLE, bytes, inputs));
             assert_eq!(strategies, [Queued(Route::Driver), Staged]);
         }
+    }
+
+    #[test]
+    fn one_free_core_stages_uploads_and_leaves_downloads_to_the_driver() {
+        let inputs = RouteInputs { workers: 1, ..BLOCKING };
+        let strategies = [Upload, Download].map(|way| flat(way, PAGEABLE, 256 * MIB, inputs));
+        assert_eq!(strategies, [Staged, Queued(Route::Driver)]);
     }
 
     #[test]

@@ -6,6 +6,30 @@ use std::arch::{aarch64::*, asm};
 use std::arch::{asm, x86_64::*};
 
 pub(crate) const LINE: usize = 64;
+/// A line is demoted this long after its stores, which have reached the cache by then.
+const DEMOTION_LAG: usize = 16 * LINE;
+
+/// Whether [`demote_behind`] does anything. Xeons have it from Sapphire Rapids on.
+pub(crate) fn can_demote() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unused_unsafe, reason = "newer compilers take these for safe")]
+    // SAFETY: every x86-64 processor has `cpuid`, and leaf 7 is read only if it exists.
+    return unsafe { __cpuid(0).eax >= 7 && __cpuid_count(7, 0).ecx >> 25 & 1 == 1 };
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Moves a line that was written a little before this one from the core's own caches to the
+/// last-level one. A device reads it three times as fast from there.
+#[inline(always)]
+pub(super) fn demote_behind(address: *const u8) {
+    let _line = address.wrapping_sub(DEMOTION_LAG);
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it is a hint, like a prefetch. Processors that lack it take it for a `nop`.
+    unsafe {
+        asm!("cldemote [{}]", in(reg) _line, options(readonly, nostack, preserves_flags));
+    }
+}
 
 #[inline(always)]
 pub(super) fn prefetch(_address: *const u8) {

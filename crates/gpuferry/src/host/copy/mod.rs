@@ -14,6 +14,6 @@ mod stores;
 mod vectors;
 
 pub(crate) use self::blocks::block;
-pub(crate) use self::lines::LINE;
+pub(crate) use self::lines::{LINE, can_demote};
 pub(crate) use self::scattered::runs;
 pub(crate) use self::stores::StorePolicy;

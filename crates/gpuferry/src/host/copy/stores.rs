@@ -5,7 +5,7 @@
 pub(crate) enum StorePolicy {
     /// As `memcpy` does, which is best when both sides are in this core's cache.
     Plain,
-    /// Through the cache, from a source that is not in it.
+    /// Through the cache, from a source that is not in it, for a device to read next.
     Cached,
     /// Around the cache, which saves fetching each line before overwriting it.
     NonTemporal,

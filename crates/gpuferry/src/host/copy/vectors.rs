@@ -99,6 +99,9 @@ fn for_each_line<const NON_TEMPORAL: bool>(
                     lines::prefetch_to_write(destination.wrapping_add(at + OWN_AHEAD));
                 }
                 copy_line(at);
+                if !NON_TEMPORAL {
+                    lines::demote_behind(destination.wrapping_add(at));
+                }
             }
         }
     }

@@ -7,8 +7,8 @@ use crate::trace::link::{DOWN, UP};
 use crate::trace::words::{count, percent, rate, size};
 use crate::trace::{Machine, MemoryKind, Span};
 
-/// gpuferry itself leaves smaller copies to the driver.
-const LEAST_MISROUTED: usize = 2 << 20;
+/// gpuferry itself leaves smaller uploads and downloads to the driver, and with one worker all downloads.
+const LEAST_MISROUTED: [usize; 2] = [2 << 20, 4 << 20];
 /// A smaller copy spends much of its time on its fixed cost.
 const SMALL: usize = 512 << 10;
 const FEWEST_SMALL: f64 = 16.0;
@@ -38,7 +38,9 @@ pub(super) fn driver_route(case: &Case<'_>) -> Option<Diagnosis> {
     let concerned = |span: &Span| {
         (span.route, span.memory, span.run)
             == (Some(Route::Driver), Some(MemoryKind::Ordinary), None)
-            && span.copy_bytes >= LEAST_MISROUTED
+            && span.copy_bytes
+                >= LEAST_MISROUTED[if case.machine.interposed { UP } else { way(span) }]
+            && (case.machine.interposed || case.machine.workers > 1 || way(span) == UP)
     };
     let (work, pageable) = (case.work.only(concerned), MemoryKind::Ordinary);
     let staged = work.total(|span| {
@@ -60,7 +62,7 @@ pub(super) fn on_driver_route(work: &Work<'_>, saving: f64) -> Diagnosis {
     Diagnosis {
         cause: Cause::DriverRoute,
         finding: format!("{} of pageable memory took the driver's own route, at {}.", size(work.bytes()), rate_of(work)),
-        advice: "Let gpuferry stage it: force no route, and leave staging its share of the pinned budget.".into(),
+        advice: "Let gpuferry stage it: force no route, and leave staging its share of the pinned budget and some free cores.".into(),
         overhead: 0.0,
         saving,
     }

@@ -99,8 +99,8 @@ impl<'a> JobBuilder<'a> {
     }
 
     fn slicing(&self, copy: &RawCopy, staged: &StagedCopy) -> Slicing {
-        let slot_bytes = self.engine.scheduler.slot_allocator.slot_bytes;
-        Slicing::new(copy, staged.workload, staged.urgency, staged.workers, slot_bytes)
+        let slots = self.engine.scheduler.slot_allocator.traits;
+        Slicing::new(copy, staged.workload, staged.urgency, staged.workers, slots)
     }
 
     fn push(

@@ -2,7 +2,7 @@
 //!
 //! A thread that loses its core waits some milliseconds for its next turn, and so does any copy of
 //! which it holds a portion. The system's load figures know neither the process's affinity nor its
-//! quota, so the workers tell: an idle one that yields and comes back late shares its core.
+//! quota, so the workers tell: one that wakes late, or is held up while it spins, shares its core.
 #![forbid(unsafe_code)]
 
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -26,8 +26,8 @@ pub(super) struct BusyCores {
 }
 
 impl BusyCores {
-    /// An idle worker's yield took this long.
-    pub(super) fn note_yield(&self, time: Duration) {
+    /// A worker that had nothing to wait for took this long to go on.
+    pub(super) fn note_delay(&self, time: Duration) {
         if time >= LEAST_PREEMPTION {
             self.count.fetch_add(1, Ordering::Relaxed);
         }
@@ -63,16 +63,16 @@ mod tests {
     use super::*;
     use crate::made_up::MIB;
 
-    fn after_yields(count: usize, time: Duration) -> BusyCores {
+    fn after_delays(count: usize, time: Duration) -> BusyCores {
         let cores = BusyCores::default();
-        (0..count).for_each(|_| cores.note_yield(time));
+        (0..count).for_each(|_| cores.note_delay(time));
         cores
     }
 
     #[test]
     fn each_preempted_worker_takes_one_thread_from_a_small_copy_and_none_from_a_large_one() {
         let usable = |count, micros, bytes| {
-            after_yields(count, Duration::from_micros(micros)).usable(14, bytes)
+            after_delays(count, Duration::from_micros(micros)).usable(14, bytes)
         };
         assert_eq!([usable(13, 50, MIB), usable(5, 3000, MIB), usable(99, 3000, MIB)], [14, 9, 1]);
         assert_eq!(usable(99, 3000, 256 * MIB), 14);
@@ -82,7 +82,7 @@ mod tests {
     fn it_counts_anew_only_after_both_some_time_and_some_copies() {
         let start = Instant::now();
         let first_anew = |pause: Duration| {
-            let cores = after_yields(3, LEAST_PREEMPTION);
+            let cores = after_delays(3, LEAST_PREEMPTION);
             (0..1000).find(|&copy| cores.unless_outdated(3, MIB, start + pause * copy) == 0)
         };
         assert_eq!(first_anew(Duration::from_millis(1)), Some(200));

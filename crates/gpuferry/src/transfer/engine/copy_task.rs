@@ -76,6 +76,10 @@ impl CopyTask {
         self.copy.direction
     }
 
+    pub(super) fn stores(&self) -> StorePolicy {
+        self.stores
+    }
+
     pub(super) fn portion_bytes(&self) -> usize {
         self.portion_bytes
     }

@@ -131,7 +131,7 @@ impl Scheduler {
             waiting: FenceList::default(),
             next_survey: Instant::now(),
             lanes: [lane(up)?, lane(down)?, lane(up)?, lane(down)?],
-            slots: IdleSlots::new(slot_allocator.slot_bytes),
+            slots: IdleSlots::new(slot_allocator.traits),
         };
         Ok(Self {
             state: BusyMutex::new(state),
@@ -240,7 +240,7 @@ impl Scheduler {
     }
 
     fn allocate_slot(&self, plan: &Plan) {
-        let bytes = self.slot_allocator.slot_bytes;
+        let bytes = self.slot_allocator.traits.bytes;
         let timer =
             plan.label.as_ref().map(|label| label.part(SpanKind::Pinning, bytes).time_thread());
         let slot = self.slot_allocator.allocate();

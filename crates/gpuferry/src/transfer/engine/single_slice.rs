@@ -26,8 +26,8 @@ impl Engine {
         workers: usize,
     ) -> Option<Result<()>> {
         let (scheduler, bytes) = (&self.scheduler, copy.bytes());
-        let slot_bytes = scheduler.slot_allocator.slot_bytes;
-        let slicing = Slicing::new(copy, workload, urgency, workers, slot_bytes);
+        let slicing =
+            Slicing::new(copy, workload, urgency, workers, scheduler.slot_allocator.traits);
         if slicing.helpers > 0 || slicing.end_of_slice(0) < bytes {
             return None;
         }

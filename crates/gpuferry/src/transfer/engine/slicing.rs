@@ -12,7 +12,14 @@ const FEWEST_SLICES: usize = 8;
 const SHORTEST_SLICE: usize = 512 << 10;
 /// Each slice of an urgent copy may have to wait for a preemption point of the bulk.
 const SHORTEST_URGENT_SLICE: usize = 2 << 20;
+/// The first slices of a lone upload are short, so that the link starts early. Each is at most this
+/// share of all before it, whose DMA then covers its filling.
+const RAMP_SHARE: usize = 2;
+/// Slots that are filled through a small last-level cache stay in it only up to this much of each.
+const LONGEST_SLICE_IN_A_SMALL_CACHE: usize = 2 << 20;
 const PORTION: usize = 128 << 10;
+/// Each portion begins with misses that nothing has prefetched, so a few threads take longer ones.
+const LONGEST_PORTION: usize = 512 << 10;
 const MOST_EFFORT: usize = 8;
 /// About what a thread copies in the time that it takes to wake.
 const LEAST_PER_THREAD: usize = 256 << 10;
@@ -22,13 +29,24 @@ const LEAST_NON_TEMPORAL: usize = 4 << 20;
 const LEAST_NON_TEMPORAL_UPLOAD: usize = 32 << 10;
 /// A smaller copy is done before a second thread would be up.
 const LEAST_SHARED: usize = 1 << 20;
-/// Cached stores can pay only once the workers are ahead of the link, which takes this many of them
-/// and this long.
+/// Cached stores are slower for a core and faster for the device, so they pay with this many threads.
 const FEWEST_FOR_CACHED: usize = 8;
-const LONGEST_NON_TEMPORAL_UPLOAD: usize = 64 << 20;
-/// Nothing pushes an upload's end out of the workers' own caches, where the device reads at a third
-/// of its rate. So this much gets non-temporal stores in any case.
-const NON_TEMPORAL_TAIL: usize = 12 << 20;
+const NARROWEST_CACHED_ROW: usize = 512;
+/// Without demotion they also need the workers to be ahead of the link, which takes this long.
+const LONGEST_UNTUNED_UPLOAD: usize = 64 << 20;
+/// Nothing but demotion pushes an upload's end out of the workers' own caches, where the device
+/// reads at a third of its rate. Without that, this much gets non-temporal stores.
+const UNTUNED_TAIL: usize = 12 << 20;
+
+/// The slots, and the caches that they are filled through.
+#[derive(Clone, Copy)]
+pub(super) struct SlotTraits {
+    /// A power of two.
+    pub(super) bytes: usize,
+    /// Whether a core can hand what it has written to the last-level cache.
+    pub(super) can_demote: bool,
+    pub(super) cache_is_small: bool,
+}
 
 /// What else goes on around a staged copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,95 +72,117 @@ pub(super) struct Slicing {
     phase: usize,
     total: usize,
     pub(super) workload: Workload,
-    /// How the host copies up to `non_temporal_from`. `None` leaves it to the tuner.
-    stores: Option<StorePolicy>,
-    non_temporal_from: usize,
+    has_ramp: bool,
+    /// Up to here the tuner chooses how the host copies, and from here on it is `stores`.
+    tuned_until: usize,
+    stores: StorePolicy,
 }
 
 impl Slicing {
-    /// `slot_bytes` is a power of two.
     pub(super) fn new(
         copy: &RawCopy,
         workload: Workload,
         urgency: Urgency,
         workers: usize,
-        slot_bytes: usize,
+        slots: SlotTraits,
     ) -> Self {
-        let (bytes, effort, host_address) = (copy.bytes(), effort(copy), copy.flat_host_address());
+        let (bytes, effort) = (copy.bytes(), effort(copy));
         // Threads that touch one fresh huge page would each clear it, so each takes whole ones.
         let by_huge_pages = workload == Workload::FreshPages && bytes >= 4 * HUGE_PAGE;
         let counted = |bytes| copy.block().counted_bytes(copy.host_side(), bytes);
-        let huge_page = counted(HUGE_PAGE);
-        let portion_bytes = if by_huge_pages { huge_page } else { PORTION / effort };
-        let slice_bytes = match workload {
-            Workload::Pipelined { .. } => slot_bytes,
-            _ => (bytes / FEWEST_SLICES)
-                .next_power_of_two()
-                .max(if urgency == Urgency::Urgent {
-                    SHORTEST_URGENT_SLICE
-                } else {
-                    SHORTEST_SLICE
-                })
-                .max(portion_bytes)
-                .min(slot_bytes),
-        };
-        // Each part of a row would take a call of its own.
-        let on_device = copy.block().alone(copy.host_side().other());
-        let granule = if by_huge_pages { 1 } else { on_device.granule(slice_bytes) };
-        let slice_bytes = slice_bytes / granule * granule;
+        let least_portion = if by_huge_pages { counted(HUGE_PAGE) } else { PORTION / effort };
         let work = bytes.saturating_mul(effort);
         let threads = match workload {
             Workload::Pipelined { .. } => workers,
             _ if work < LEAST_SHARED => 1,
-            _ => (work / portion_bytes.max(LEAST_PER_THREAD)).min(workers),
+            _ => (work / least_portion.max(LEAST_PER_THREAD)).min(workers),
         };
-        let (before, rest) = match workload {
-            Workload::Pipelined { before, after, .. } => (before, after.saturating_add(bytes)),
-            _ => (0, bytes),
+        let (tuned_until, stores) = choose_stores(copy, workload, threads, slots);
+        let longest = match stores {
+            StorePolicy::Cached if slots.cache_is_small => LONGEST_SLICE_IN_A_SMALL_CACHE,
+            _ => slots.bytes,
         };
-        let (stores, non_temporal_from) = match (copy.direction, workload) {
-            // Clearing a page has just brought it into the cache.
-            (Direction::Download, Workload::FreshPages) => (Some(StorePolicy::Plain), bytes),
-            (Direction::Download, Workload::Single) if bytes < LEAST_NON_TEMPORAL => {
-                (Some(StorePolicy::Plain), bytes)
-            }
-            (Direction::Upload, _) if bytes < LEAST_NON_TEMPORAL_UPLOAD => {
-                (Some(StorePolicy::Plain), bytes)
-            }
-            // Packing has rates of its own, which would mislead the tuner.
-            (Direction::Upload, _) if host_address.is_none() => (None, 0),
-            (Direction::Upload, _)
-                if threads >= FEWEST_FOR_CACHED
-                    && before.saturating_add(rest) > LONGEST_NON_TEMPORAL_UPLOAD =>
-            {
-                (None, rest.saturating_sub(NON_TEMPORAL_TAIL))
-            }
-            _ => (None, 0),
+        let shortest =
+            if urgency == Urgency::Urgent { SHORTEST_URGENT_SLICE } else { SHORTEST_SLICE };
+        let slice_bytes = match workload {
+            Workload::Pipelined { .. } => longest,
+            _ => (bytes / FEWEST_SLICES)
+                .next_power_of_two()
+                .max(shortest)
+                .max(least_portion)
+                .min(longest),
         };
-        let phase = host_address
-            .filter(|_| by_huge_pages)
-            .map_or(0, |address| counted(address % HUGE_PAGE) % slice_bytes);
+        let slice_bytes = slice_bytes.min(slots.bytes);
+        let even_portion = (slice_bytes / (2 * threads).next_power_of_two()).min(LONGEST_PORTION);
+        // Each part of a row would take a call of its own.
+        let on_device = copy.block().alone(copy.host_side().other());
+        let granule = if by_huge_pages { 1 } else { on_device.granule(slice_bytes) };
+        let slice_bytes = slice_bytes / granule * granule;
+        let address = copy.flat_host_address().filter(|_| by_huge_pages);
         Self {
             urgency,
             workload,
             helpers: threads - 1,
-            portion_bytes,
+            portion_bytes: least_portion.max(even_portion / effort),
             slice_bytes,
-            phase,
+            phase: address.map_or(0, |address| counted(address % HUGE_PAGE) % slice_bytes),
             total: bytes,
+            has_ramp: (copy.direction, workload, urgency, granule)
+                == (Direction::Upload, Workload::Single, Urgency::Bulk, 1),
+            tuned_until,
             stores,
-            non_temporal_from,
         }
     }
 
     /// How the host copies the slice that starts at `offset`, or `None` for the tuner's choice.
     pub(super) fn stores(&self, offset: usize) -> Option<StorePolicy> {
-        if offset < self.non_temporal_from { self.stores } else { Some(StorePolicy::NonTemporal) }
+        (offset >= self.tuned_until).then_some(self.stores)
     }
 
     /// Where the slice that starts at `offset` ends.
     pub(super) fn end_of_slice(&self, offset: usize) -> usize {
-        (offset + self.slice_bytes - (offset + self.phase) % self.slice_bytes).min(self.total)
+        let bytes = if self.has_ramp {
+            let steps = (offset / RAMP_SHARE / SHORTEST_SLICE).max(1);
+            (steps * SHORTEST_SLICE).min(self.slice_bytes)
+        } else {
+            self.slice_bytes - (offset + self.phase) % self.slice_bytes
+        };
+        (offset + bytes).min(self.total)
+    }
+}
+
+/// How many of its bytes are left to the tuner, and the stores for the rest.
+fn choose_stores(
+    copy: &RawCopy,
+    workload: Workload,
+    threads: usize,
+    slots: SlotTraits,
+) -> (usize, StorePolicy) {
+    let bytes = copy.bytes();
+    let (before, rest) = match workload {
+        Workload::Pipelined { before, after, .. } => (before, after.saturating_add(bytes)),
+        _ => (0, bytes),
+    };
+    match (copy.direction, workload) {
+        // Clearing a page has just brought it into the cache.
+        (Direction::Download, Workload::FreshPages) => (0, StorePolicy::Plain),
+        (Direction::Download, Workload::Single) if bytes < LEAST_NON_TEMPORAL => {
+            (0, StorePolicy::Plain)
+        }
+        (Direction::Upload, _) if bytes < LEAST_NON_TEMPORAL_UPLOAD => (0, StorePolicy::Plain),
+        // Converting and packing narrow rows are slower than the link in any case.
+        (Direction::Upload, _)
+            if threads >= FEWEST_FOR_CACHED
+                && copy.block().alone(copy.host_side()).run >= NARROWEST_CACHED_ROW
+                && !copy.block().converts_on(copy.host_side()) =>
+        {
+            // Packing has rates of its own, which would mislead the tuner.
+            let is_tuned = copy.flat_host_address().is_some()
+                && before.saturating_add(rest) > LONGEST_UNTUNED_UPLOAD;
+            let tuned = if is_tuned { rest.saturating_sub(UNTUNED_TAIL) } else { 0 };
+            (tuned, if slots.can_demote { StorePolicy::Cached } else { StorePolicy::NonTemporal })
+        }
+        _ => (0, StorePolicy::NonTemporal),
     }
 }
 
@@ -162,9 +202,12 @@ mod tests {
 
     const PIPELINED: Workload = Workload::Pipelined { before: 0, after: 0, both_ways: false };
 
+    const SLOTS: SlotTraits =
+        SlotTraits { bytes: 4 * MIB, can_demote: false, cache_is_small: false };
+
     fn slicing(direction: Direction, bytes: usize, workload: Workload) -> Slicing {
         let copy = RawCopy::of_block(direction, rows(direction, 0, bytes, 1, bytes));
-        Slicing::new(&copy, workload, Urgency::Bulk, 16, 4 * MIB)
+        Slicing::new(&copy, workload, Urgency::Bulk, 16, SLOTS)
     }
 
     fn ends(slicing: &Slicing) -> Vec<usize> {
@@ -183,7 +226,12 @@ mod tests {
             let (count, workers) = (rng.usize(1..=(128 * MIB / width).max(1)), rng.usize(1..20));
             let block = rows(direction, rng.usize(..1 << 30), width, count, width + case % 5);
             let copy = RawCopy::of_block(direction, block);
-            let slicing = Slicing::new(&copy, workload, urgency, workers, slot_bytes);
+            let slots = SlotTraits {
+                bytes: slot_bytes,
+                can_demote: rng.bool(),
+                cache_is_small: rng.bool(),
+            };
+            let slicing = Slicing::new(&copy, workload, urgency, workers, slots);
             let ends = ends(&slicing);
             assert_eq!(ends.last(), Some(&copy.bytes()), "{slicing:?}");
             let fits = |pair: &[usize]| (1..=slot_bytes).contains(&(pair[1] - pair[0]));
@@ -193,12 +241,33 @@ mod tests {
 
     #[test]
     fn a_single_copy_has_enough_slices_to_overlap_and_a_pipelined_one_full_slots() {
-        let count = |bytes, workload| ends(&slicing(Direction::Upload, bytes, workload)).len() - 1;
+        let count =
+            |bytes, workload| ends(&slicing(Direction::Download, bytes, workload)).len() - 1;
         assert_eq!(
             [MIB / 2, 8 * MIB, 256 * MIB].map(|bytes| count(bytes, Workload::Single)),
             [1, 8, 64]
         );
         assert_eq!(count(8 * MIB, PIPELINED), 2);
+    }
+
+    #[test]
+    fn a_lone_upload_begins_with_short_slices() {
+        let ends = ends(&slicing(Direction::Upload, 64 * MIB, Workload::Single));
+        let halves = Vec::from_iter(ends.windows(2).map(|pair| (pair[1] - pair[0]) / (MIB / 2)));
+        assert_eq!(halves[..10], [1, 1, 1, 1, 2, 3, 4, 6, 8, 8]);
+    }
+
+    #[test]
+    fn many_threads_that_can_demote_fill_the_slots_through_the_cache() {
+        let stores = |workers, width, can_demote| {
+            let block = rows(Direction::Upload, 0, width, 16 * MIB / width, 4096);
+            let (copy, slots) =
+                (RawCopy::of_block(Direction::Upload, block), SlotTraits { can_demote, ..SLOTS });
+            Slicing::new(&copy, Workload::Single, Urgency::Bulk, workers, slots).stores(0)
+        };
+        assert_eq!(stores(14, 4096, true), Some(StorePolicy::Cached));
+        let others = [stores(4, 4096, true), stores(14, 16, true), stores(14, 4096, false)];
+        assert_eq!(others, [Some(StorePolicy::NonTemporal); 3]);
     }
 
     #[test]
@@ -211,7 +280,7 @@ mod tests {
     fn no_two_slices_share_a_fresh_huge_page() {
         let (down, address) = (Direction::Download, 5 * HUGE_PAGE + 4112);
         let copy = RawCopy::of_block(down, rows(down, address, 64 * MIB, 1, 0));
-        let ends = ends(&Slicing::new(&copy, Workload::FreshPages, Urgency::Bulk, 16, 4 * MIB));
+        let ends = ends(&Slicing::new(&copy, Workload::FreshPages, Urgency::Bulk, 16, SLOTS));
         let inner = &ends[1..ends.len() - 1];
         assert!(
             inner.len() > 9 && inner.iter().all(|end| (address + end).is_multiple_of(HUGE_PAGE))

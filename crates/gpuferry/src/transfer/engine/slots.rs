@@ -4,11 +4,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::slicing::Workload;
+use super::slicing::{SlotTraits, Workload};
 use crate::backend::{Direction, SharedBackend};
 use crate::error::{Error, Result};
-use crate::host::limits;
 use crate::host::pages::Pages;
+use crate::host::{self, limits};
 use crate::memory::{PinnedBudget, PinnedRange, StagingShare};
 
 /// The most slots that uploads hold. With more, filled slots fall out of the last-level cache.
@@ -58,27 +58,29 @@ impl Slot {
 pub(super) struct SlotAllocator {
     backend: SharedBackend,
     budget: Arc<PinnedBudget>,
-    /// A power of two.
-    pub(super) slot_bytes: usize,
+    pub(super) traits: SlotTraits,
     pinned_bytes: Arc<AtomicUsize>,
 }
 
 impl SlotAllocator {
     pub(super) fn new(backend: SharedBackend, budget: Arc<PinnedBudget>) -> Self {
         let affordable = Some(budget.staging_reserve() / SLOTS).filter(|&bytes| bytes > 0);
-        let slot_bytes = affordable.unwrap_or(LARGEST_SLOT);
-        Self { backend, budget, slot_bytes, pinned_bytes: Arc::default() }
+        let bytes = affordable.unwrap_or(LARGEST_SLOT);
+        let both_ways = (UPLOAD_SLOTS + DOWNLOAD_SLOTS) * bytes;
+        let cache_is_small = limits::last_cache().is_some_and(|cache| both_ways > cache / 3);
+        let traits = SlotTraits { bytes, can_demote: host::copy::can_demote(), cache_is_small };
+        Self { backend, budget, traits, pinned_bytes: Arc::default() }
     }
 
     /// It is pageable if the budget or the system refuses.
     pub(super) fn allocate(&self) -> Result<Slot> {
         let pin = |share| {
-            let memory = PinnedRange::allocate(&self.backend, self.slot_bytes, 1)?;
+            let memory = PinnedRange::allocate(&self.backend, self.traits.bytes, 1)?;
             Ok(Slot::Pinned { memory, _share: share })
         };
-        match self.budget.share_for_staging(self.slot_bytes, &self.pinned_bytes).map(pin) {
+        match self.budget.share_for_staging(self.traits.bytes, &self.pinned_bytes).map(pin) {
             None | Some(Err(Error::PinningRefused { .. })) => {
-                Pages::new(self.slot_bytes).map(Slot::Pageable)
+                Pages::new(self.traits.bytes).map(Slot::Pageable)
             }
             Some(pinned) => pinned,
         }
@@ -92,15 +94,12 @@ impl SlotAllocator {
 pub(super) struct IdleSlots {
     /// The last one is the likeliest to be in a cache.
     slots: Vec<Slot>,
-    slot_bytes: usize,
-    cache_is_small: bool,
+    traits: SlotTraits,
 }
 
 impl IdleSlots {
-    pub(super) fn new(slot_bytes: usize) -> Self {
-        let both_ways = (UPLOAD_SLOTS + DOWNLOAD_SLOTS) * slot_bytes;
-        let cache_is_small = limits::last_cache().is_some_and(|cache| both_ways > cache / 3);
-        Self { slots: Vec::new(), slot_bytes, cache_is_small }
+    pub(super) fn new(traits: SlotTraits) -> Self {
+        Self { slots: Vec::new(), traits }
     }
 
     /// The most that one lane holds while it has these workloads.
@@ -109,14 +108,14 @@ impl IdleSlots {
         direction: Direction,
         mut workloads: impl Iterator<Item = Workload>,
     ) -> usize {
-        let is_crowded = self.cache_is_small
+        let is_crowded = self.traits.cache_is_small
             && workloads.all(|each| matches!(each, Workload::Pipelined { both_ways: true, .. }));
         let most = if is_crowded { SLOTS_IN_A_SMALL_CACHE } else { [UPLOAD_SLOTS, DOWNLOAD_SLOTS] };
         most[usize::from(direction != Direction::Upload)]
     }
 
     pub(super) fn slot_bytes(&self) -> usize {
-        self.slot_bytes
+        self.traits.bytes
     }
 
     pub(super) fn is_empty(&self) -> bool {

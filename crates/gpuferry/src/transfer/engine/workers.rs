@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -15,6 +15,7 @@ use super::job::Client;
 use super::protocol::Wakeup;
 use crate::backend::Direction;
 use crate::host::backoff::{self, BusyMutex};
+use crate::host::copy::StorePolicy;
 use crate::host::pages::HUGE_PAGE;
 use crate::host::{numa, threads};
 use crate::order::Urgency;
@@ -23,17 +24,23 @@ use crate::order::Urgency;
 pub(super) const MOST_THREADS: usize = 255;
 /// Long enough to see the next slot arrive, which is sooner than a sleeper could wake.
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(300);
-/// This many would run out of slices while the polling thread is away in a fresh huge page.
+/// This many would run out of slices while the polling thread is away in a fresh huge page. With
+/// cached stores they outrun the link, which then gains more from prompt polls than from its help.
 const FEWEST_TO_OUTRUN_POLLS: usize = 8;
 
 pub(super) struct WorkerPool {
     /// The urgent ones first, then the oldest, but a client's downloads before its uploads.
     queue: BusyMutex<VecDeque<QueuedTask>>,
     wakeup: Wakeup,
+    epoch: Instant,
+    /// When workers were last woken, in microseconds from `epoch`.
+    notified_at: AtomicU64,
     numa_node: Option<usize>,
     started: Mutex<usize>,
     /// A thread that is started within `dlopen` doesn't run until that has returned.
     running: AtomicUsize,
+    /// Those that are within a task.
+    copying: AtomicUsize,
     pub(super) busy_cores: BusyCores,
 }
 
@@ -49,13 +56,16 @@ pub(super) struct QueuedTask {
 
 impl WorkerPool {
     pub(super) fn new(numa_node: Option<usize>) -> Arc<Self> {
-        let (queue, started, running, busy_cores) = Default::default();
+        let (queue, notified_at, started, running, copying, busy_cores) = Default::default();
         Arc::new(Self {
             queue,
             wakeup: Wakeup::new(MOST_THREADS),
+            epoch: Instant::now(),
+            notified_at,
             numa_node,
             started,
             running,
+            copying,
             busy_cores,
         })
     }
@@ -63,7 +73,7 @@ impl WorkerPool {
     /// Has the first `helpers` workers up and looking for work. They are kept on the pool's node if
     /// that has `cores` for them. Returns false if the system refuses a thread.
     pub(super) fn prepare(self: &Arc<Self>, helpers: usize, cores: usize) -> bool {
-        self.wakeup.notify(helpers);
+        self.notify(helpers);
         let mut started = self.started.lock();
         while *started < helpers {
             let (pool, index) = (self.clone(), *started);
@@ -96,14 +106,24 @@ impl WorkerPool {
         };
         queue.insert(place, new);
         drop(queue);
-        self.wakeup.notify(helpers);
+        self.notify(helpers);
+    }
+
+    fn notify(&self, helpers: usize) {
+        if helpers > 0 {
+            self.notified_at.store(self.epoch.elapsed().as_micros() as u64, Ordering::Relaxed);
+            self.wakeup.notify(helpers);
+        }
     }
 
     /// Copies one portion for this scheduler on the polling thread, if there is one that suits it.
     pub(super) fn copy_portion(&self, scheduler: usize) -> bool {
         let suits = |queued: &QueuedTask| {
             let workers = || queued.helpers.min(self.running.load(Ordering::Relaxed));
+            let outrun_link = queued.task.stores() == StorePolicy::Cached
+                && self.copying.load(Ordering::Relaxed) >= FEWEST_TO_OUTRUN_POLLS;
             queued.scheduler == scheduler
+                && !outrun_link
                 && (queued.task.portion_bytes() < HUGE_PAGE || workers() < FEWEST_TO_OUTRUN_POLLS)
         };
         self.next(suits).is_some_and(|task| task.copy_portion())
@@ -119,19 +139,27 @@ impl WorkerPool {
         let mut worked_at = Instant::now();
         loop {
             let seen = self.wakeup.notifications();
-            while let Some(task) = self.next(|queued| queued.helpers > index) {
-                while task.copy_portion() {}
+            let mut tasks =
+                std::iter::from_fn(|| self.next(|queued| queued.helpers > index)).peekable();
+            if tasks.peek().is_some() {
+                self.copying.fetch_add(1, Ordering::Relaxed);
+                tasks.for_each(|task| while task.copy_portion() {});
+                self.copying.fetch_sub(1, Ordering::Relaxed);
                 worked_at = Instant::now();
             }
             while self.wakeup.notifications() == seen {
                 if worked_at.elapsed() >= SPIN_BEFORE_SLEEP {
                     self.wakeup.sleep(index, seen);
                     worked_at = Instant::now();
+                    let notified_at =
+                        Duration::from_micros(self.notified_at.load(Ordering::Relaxed));
+                    self.busy_cores
+                        .note_delay((worked_at - self.epoch).saturating_sub(notified_at));
                     break;
                 }
                 let before = Instant::now();
                 backoff::spin();
-                self.busy_cores.note_yield(before.elapsed());
+                self.busy_cores.note_delay(before.elapsed());
             }
         }
     }
