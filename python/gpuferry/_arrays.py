@@ -67,7 +67,7 @@ def is_array(leaf: Any) -> bool:
 def one_on_device(
     leaf: Any, role: str, writing: bool = False, owners: set[int] | None = None
 ) -> tuple[DeviceArray | View, _native.Stream] | None:
-    """What `in_order` gives, in the fewest calls. None unless it is a device array of a known class."""
+    """What `in_order` gives, in fewer calls. None but for a device array of a known class."""
     kind, torch = type(leaf), sys.modules.get("torch")
     if torch is not None and kind is torch.Tensor and leaf.is_cuda and owners is None:
         ordinal = leaf.get_device()

@@ -1,5 +1,6 @@
 """Checks the arguments of a transfer, and sorts its arrays into one job for each device."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -86,9 +87,9 @@ class Upload:
         return self._conversion.of(taken)
 
     def to_new(
-        self, library: Library, copy: Callable[[list[OnHost]], _T]
+        self, library: Library, upload: Callable[[list[OnHost]], _T]
     ) -> tuple[_T, Callable[[list[Any]], Any]]:
-        """What `copy` gives for the arrays, and a function that makes a pytree of their copies."""
+        """What `upload` gives for the arrays, and a function that makes a pytree of the copies."""
         structure, sources = self.structure, self._sources
         arrangement = library.arrangement(self._keep_shared, self._order)
         if not arrangement.is_plain:
@@ -98,7 +99,7 @@ class Upload:
                 for at, array in chosen.items()
             ]
         try:
-            copied = copy(sources)
+            copied = upload(sources)
         except ArrayTypeError as error:
             refusal = error
         else:
@@ -129,10 +130,10 @@ class Upload:
             structure.locate(error, min(on_host), "out")
             raise error
         structure.map(_arrays.check_fit, self._sources, _in_order(on_host, jobs), name="out")
-        for position, array in on_host.items():
-            source = _source(self._arrays[position])
-            if self._rows is not None:
-                source = np.asarray(source[self._rows.index_for(source)])
+        sources = [_source(self._arrays[position]) for position in on_host]
+        if self._rows is not None:
+            sources = [np.asarray(each[self._rows.index_for(each)]) for each in sources]
+        for source, array in zip(sources, on_host.values(), strict=True):
             _copy_on_host(self._conversion.on_host(source), array)
         for copies in jobs:
             copies.on_host = [self._sources[position] for position in copies.positions]
@@ -214,12 +215,14 @@ class Download:
             structure.map(lambda table: _arrays.check_writable(table, "out"), tables, name="out")
             outs = structure.map(rows.of, tables, name="out")
         structure.map(_arrays.check_fit, self._converted(on_host), outs, name="out")
+        # One of the tables may hold the indices.
+        indices = {at: copy.copy(rows.index_for(tables[at])) for at in on_host} if rows else {}
         for position, array in on_host.items():
             source, table = self._conversion.on_host(array), tables[position]
             if rows is None:
                 _copy_on_host(source, table)
             else:
-                table[rows.index_for(table)] = source.copy()
+                table[indices[position]] = source.copy()
         for copies in self.jobs:
             copies.on_host = [outs[position] for position in copies.positions]
 

@@ -43,12 +43,13 @@ class Registration(Generic[_A]):
 
 
 def pin(array: _A, *, device: Any = None) -> Registration[_A]:
-    """Pins a host array in place, so that the GPU copies it and its views with no help from the CPU.
+    """Pins a host array in place, so that the GPU copies it and its views without the CPU.
 
     Use the result in a `with` statement, or keep it for as long as the array should stay pinned.
     Pinning and unpinning take longer than one copy, and unpinning waits for the whole GPU, so this
     pays for an array that moves often. It raises `OutOfMemoryError` beyond the device's pinned
-    budget, or if the system refuses.
+    budget, or if the system refuses. A part of an array that is pinned already is left as it is,
+    and so stays pinned only as long as the whole does.
     """
     return Registration(array, Device(device))
 

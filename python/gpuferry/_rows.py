@@ -42,6 +42,10 @@ class Rows:
 
 
 def _indices(rows: Any) -> Host:
+    if isinstance(rows, tuple):
+        raise ArgumentError(
+            "rows is a tuple, which NumPy would take as one index for each axis; give a list"
+        )
     found = None if isinstance(rows, bytes) else _arrays.on_host(rows)
     if found is None and hasattr(rows, "__cuda_array_interface__") | hasattr(rows, "__dlpack__"):
         raise ArrayTypeError("rows is on the device, and the host needs it; pass to_host(rows)")

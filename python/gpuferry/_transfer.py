@@ -38,7 +38,8 @@ def to_device(
         keep_shared: Arrays that are the same, as tied weights are, move once and give one object.
         order: "C" for row-major results, or "K" to keep each array's order, such as channels-last.
         dtype: A type to convert each array to on the way, as `astype` would; or a mapping from type
-            to type, which leaves the other types as they are.
+            to type, which leaves the other types as they are. A float beyond an integer type's
+            range gives its nearest limit, and a NaN gives 0.
         rows: Indices along the first axis, to move `x[rows]` without making that on the host.
 
     Returns:

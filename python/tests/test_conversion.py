@@ -13,7 +13,7 @@ from gpuferry import to_device, to_device_async, to_host, to_host_async
 from rig import MIB, assert_same, by_its_library, native, random, run_alone
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
-TYPES = [*map(np.dtype, "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8".split()), BF16]
+TYPES = [*map(np.dtype, "?BHILbhilefd"), BF16]
 
 
 def is_float(dtype):
@@ -25,7 +25,7 @@ def expected_as(values, dtype):
     values = native(values)
     with np.errstate(all="ignore"):
         if dtype == BF16 and values.dtype.itemsize > 2:
-            # ml_dtypes rounded twice before 0.6. This first rounding, to odd, can't change the second.
+            # Not to depend on how ml_dtypes goes through float32. Rounding to odd is harmless.
             exact, single = values.astype(np.longdouble), values.astype("f4")
             bits = single.view("u4") - (abs(single) > abs(exact))
             values = np.asarray(bits | (single != exact)).view("f4")

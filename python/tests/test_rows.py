@@ -71,6 +71,12 @@ def test_a_memory_mapped_table_and_indices_that_change_after_the_call(tmp_path):
     assert_same(download.result(), expected)
 
 
+def test_the_indices_may_be_one_of_the_tables():
+    tables = [np.array([2, 0, 1]), np.zeros(3, int)]
+    to_host([np.arange(3), np.arange(5, 8)], out=tables, rows=tables[0])
+    assert [each.tolist() for each in tables] == [[1, 2, 0], [6, 7, 5]]
+
+
 def test_rows_go_into_a_strided_out(using):
     if using == "jax":
         pytest.skip("JAX's arrays never change")
@@ -96,6 +102,7 @@ def test_wrong_indices_are_refused_before_anything_is_written():
         (TypeError, "float64", {"out": table, "rows": [0.0, 1.0]}),
         (TypeError, "integers", {"out": table, "rows": "01"}),
         (TypeError, "64 bits", {"out": table, "rows": [0, 2**70]}),
+        (ValueError, "tuple", {"out": table, "rows": (0, 1)}),
         (ValueError, "no array", {"out": table, "rows": [0, [1, 2]]}),
         (IndexError, "mask", {"out": table, "rows": [True, True]}),
         (ValueError, "slice", {"out": table, "rows": slice(0, 2, 0)}),

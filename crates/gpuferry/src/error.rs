@@ -56,12 +56,12 @@ pub enum Error {
     #[non_exhaustive]
     OutOfBounds { start: usize, end: usize, len: usize },
 
-    /// An index names no row of its table. Nothing was written.
+    /// An index names no row of its table. Nothing was written. `index` is text, as it may be of any type.
     #[error(
         "index {index}, at position {position}, is out of range for a table of {table_rows} rows; use indices of at least -{table_rows} and below {table_rows}"
     )]
     #[non_exhaustive]
-    RowOutOfRange { index: i128, position: usize, table_rows: usize },
+    RowOutOfRange { index: String, position: usize, table_rows: usize },
 
     /// Something from one device was used on another.
     #[error("this {what} belongs to another device; create it on the device that uses it")]

@@ -114,7 +114,8 @@ impl Device {
 
     /// Like [`register`](Self::register), for another library's array in host memory. It pins all
     /// from the array's lowest byte to its highest. Registrations of the same range share one, which
-    /// ends with the last of them. A range within memory that is pinned already is left as it is.
+    /// ends with the last of them. A range within other memory that is pinned is left as it is, and
+    /// so stays pinned only as long as that memory does.
     ///
     /// # Safety
     /// That range can be read, and written too if it `is_writable`, until `owner` is dropped. Any

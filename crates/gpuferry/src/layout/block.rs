@@ -101,7 +101,7 @@ impl Block {
                 extent,
                 strides: if layouts[0].is_some() { [stride, other] } else { [other, stride] },
             });
-            packed *= extent;
+            packed = packed.saturating_mul(extent);
         }
         if others.is_some_and(|mut others| others.next().is_some()) {
             return Err(mismatch(layouts));

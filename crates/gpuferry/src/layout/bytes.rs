@@ -51,6 +51,16 @@ impl ByteLayout {
         Ok(layout)
     }
 
+    /// So many of its rows, which it has, in row-major order without gaps.
+    pub(crate) fn packed_rows(&self, count: usize) -> Result<Self> {
+        let (mut shape, mut strides, mut bytes) = (self.shape, self.strides, self.element_bytes);
+        shape[0] = count;
+        for (stride, &extent) in strides.iter_mut().zip(&shape).rev() {
+            (*stride, bytes) = (bytes as isize, bytes.saturating_mul(extent));
+        }
+        Self::new(self.element_bytes, &shape, &strides)
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.shape.iter().product()
     }

@@ -34,7 +34,8 @@ impl RowIndices {
         match rows.iter().position(|&row| row >= table_rows) {
             None => Ok(Self { rows, table_rows, is_repeated_later: OnceLock::new() }),
             Some(position) => {
-                Err(Error::RowOutOfRange { index: number(indices[position]), position, table_rows })
+                let index = number(indices[position]).to_string();
+                Err(Error::RowOutOfRange { index, position, table_rows })
             }
         }
     }

@@ -150,9 +150,14 @@ impl PinnedBudget {
     }
 
     /// Dropping the result unpins the blocks.
-    pub(super) fn take_idle(&self, pool: usize) -> Vec<IdleBlock> {
+    pub(super) fn take_idle(
+        &self,
+        pool: usize,
+        wanted: impl Fn(&IdleBlock) -> bool,
+    ) -> Vec<IdleBlock> {
         let idle = &mut self.state.lock().idle;
-        let ages: Vec<_> = idle.of_pool(pool).map(|(&age, _)| age).collect();
+        let blocks = idle.of_pool(pool).filter(|(_, block)| wanted(block));
+        let ages: Vec<_> = blocks.map(|(&age, _)| age).collect();
         ages.into_iter().filter_map(|age| idle.remove(age)).collect()
     }
 

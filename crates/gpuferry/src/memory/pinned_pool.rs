@@ -95,6 +95,11 @@ impl PinnedPool {
         if let Some(shared) = self.shared.lock().get(&key).and_then(Weak::upgrade) {
             return Ok(Some(shared));
         }
+        // A registration that was dropped may end at any time, so nothing can rely on it.
+        drop(self.budget.take_idle(self.id, |IdleBlock { range, .. }| {
+            let start = range.as_ptr().addr();
+            start.max(address) < (start + range.len()).min(address + bytes)
+        }));
         if bytes == 0 || self.backend.is_registered(address, bytes) {
             return Ok(None);
         }
@@ -121,7 +126,7 @@ impl PinnedPool {
     }
 
     fn release_idle(&self) -> bool {
-        !self.budget.take_idle(self.id).is_empty()
+        !self.budget.take_idle(self.id, |_| true).is_empty()
     }
 
     pub(super) fn give_back(&self, block: PinnedRange) {

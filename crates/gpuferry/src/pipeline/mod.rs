@@ -131,7 +131,8 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Works on this range of the rows alone. The others are never written, and are read only as a
-    /// halo. [`Chunk::row_offset`] still counts from the operands' start.
+    /// halo. [`Chunk::row_offset`] still counts from the operands' start. Where an index of
+    /// [`IndexedRows`](crate::IndexedRows) repeats, only the range with the last of them writes that row.
     pub fn only_rows(mut self, rows: Range<usize>) -> Self {
         self.settings.only_rows = Some(rows);
         self

@@ -83,8 +83,9 @@ impl Stream {
 impl<'host> Scope<'_, 'host> {
     /// Queues a copy to, from or within the device. The lengths must be equal.
     ///
-    /// With pinned or device memory it returns at once, even on a busy stream. With pageable memory
-    /// it blocks as [`Stream::copy`] does; a [`Pipeline`](crate::Pipeline) overlaps such copies.
+    /// With pinned or device memory it returns at once, even on a busy stream. With pageable memory,
+    /// and with host memory whose elements are converted or whose rows are taken by index, it blocks as
+    /// [`Stream::copy`] does; a [`Pipeline`](crate::Pipeline) overlaps such copies.
     #[track_caller]
     pub fn copy<T: Pod>(
         &self,

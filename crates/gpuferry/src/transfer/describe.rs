@@ -47,10 +47,11 @@ impl RawCopy {
     /// Counts the padding that it moves, given the width and the pitch of its rows on the device.
     pub(super) fn describe_padding(&self, span: &mut Span, [width, pitch]: [usize; 2]) {
         let Some(host) = self.direction.host_side() else { return };
-        let runs = self.block().alone(host.other()).run;
+        let runs = self.block().alone(host.other()).run_on(host.other());
         if runs >= pitch && pitch > width {
-            (span.padding_bytes, span.row_bytes) =
-                (self.bytes() / pitch * (pitch - width), Some(width));
+            let on_link = |bytes| self.block().counted_bytes(host.other(), bytes);
+            span.padding_bytes = on_link(self.device_bytes() / pitch * (pitch - width));
+            span.row_bytes = Some(on_link(width));
         }
     }
 }

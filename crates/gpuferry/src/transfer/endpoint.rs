@@ -34,6 +34,8 @@ enum Form<'a> {
     Strided(&'a ByteLayout),
     Array(Box<ByteLayout>),
     Pieces(Arc<Pieces>),
+    /// Pieces with a shape, whose layout counts in their offsets.
+    Rows(Arc<Pieces>, Box<ByteLayout>),
 }
 
 impl<'a> Endpoint<'a> {
@@ -119,17 +121,14 @@ impl<'a> Endpoint<'a> {
         let (mut row, mut first_row) = (table, Block::flat(self.address, 0, 0));
         row.shape[0] = 1;
         first_row.join([Some(&row), None])?;
-        let count = indices.rows().len();
-        byte_size::<u8>(first_row.bytes().saturating_mul(count))?;
+        let packed = Box::new(table.packed_rows(indices.rows().len())?);
         let pieces = Pieces::of_rows(&first_row, table.strides[0], indices.clone());
-        let (len, form) = (row.len().saturating_mul(count), Form::Pieces(Arc::new(pieces)));
-        Ok(Self { address: 0, len, form, ..self })
-    }
-
-    /// The size of its elements together, if it has no layout.
-    #[inline]
-    pub(super) fn packed_bytes(&self) -> usize {
-        self.pieces().map_or(self.span.len(), |pieces| pieces.bytes())
+        Ok(Self {
+            address: 0,
+            len: packed.len(),
+            form: Form::Rows(Arc::new(pieces), packed),
+            ..self
+        })
     }
 
     /// Stands for memory yet to be chosen, which holds its elements in row-major order.
@@ -141,13 +140,17 @@ impl<'a> Endpoint<'a> {
     pub(super) fn layout(&self) -> Option<&ByteLayout> {
         match &self.form {
             Form::Strided(layout) => Some(layout),
-            Form::Array(layout) => Some(layout),
+            Form::Array(layout) | Form::Rows(_, layout) => Some(layout),
             Form::Flat | Form::Pieces(_) => None,
         }
     }
 
     pub(super) fn pieces(&self) -> Option<&Arc<Pieces>> {
-        if let Form::Pieces(pieces) = &self.form { Some(pieces) } else { None }
+        if let Form::Pieces(pieces) | Form::Rows(pieces, _) = &self.form {
+            Some(pieces)
+        } else {
+            None
+        }
     }
 
     /// The extent of the first axis, if it has one.

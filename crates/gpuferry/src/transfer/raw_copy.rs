@@ -34,7 +34,7 @@ impl RawCopy {
     ) -> Result<Self> {
         let mut copy = Self {
             direction,
-            block: Block::flat(source.address, destination.address, source.packed_bytes()),
+            block: Block::flat(source.address, destination.address, source.span.len()),
             pieces: [source.pieces().cloned(), destination.pieces().cloned()],
             range: 0..0,
         };
@@ -274,14 +274,11 @@ impl RawCopy {
     }
 
     /// A plain copy of one byte of the source to a place that the whole copy will write. `None` if
-    /// it is empty.
+    /// it writes nothing.
     pub(crate) fn one_byte(&self) -> Option<Block> {
-        // The last element is in no row that a later one overwrites.
-        let element = self.block.conversion.map_or(1, |each| each.counted_element_bytes());
-        let last = self.bytes().checked_sub(element)?..self.bytes();
         let [source, destination] = [Side::Source, Side::Destination].map(|side| {
-            let alone = self.stage(side.other(), last.clone(), 0);
-            alone.for_each_block(0..element, &mut |block| Err(block.address(side))).err()
+            let alone = self.stage(side.other(), 0..self.bytes(), 0);
+            alone.for_each_block(0..self.bytes(), &mut |block| Err(block.address(side))).err()
         });
         Some(Block::flat(source?, destination?, 1))
     }

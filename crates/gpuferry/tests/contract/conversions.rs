@@ -1,5 +1,6 @@
 //! Copies that convert. `scripts/test-processors` runs these with each of the host's vector loops.
 
+use gpuferry::trace::SpanKind;
 use gpuferry::{
     Bool, Converted, DeviceBuffer, ElementType, Gather, Layout, Pipeline, RawArray, Result, Route,
     RouteChoice, Scatter,
@@ -15,6 +16,7 @@ crate::cases![
     any_layouts_byte_orders_and_rows_convert,
     every_kind_of_memory_and_of_call_converts,
     a_pipeline_converts_both_ways,
+    a_trace_counts_padding_as_it_crosses_the_link,
     what_cannot_be_converted_is_refused,
 ];
 
@@ -221,6 +223,22 @@ fn a_pipeline_converts_both_ways(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
+fn a_trace_counts_padding_as_it_crosses_the_link(rig: &Rig) -> Result<()> {
+    let mut image = rig.device.pitched_zeros::<f32>([1000, 100])?;
+    let (bytes, recording) =
+        (random::<u8>(image.padded().len(), 1), rig.device.start_trace("case")?);
+    rig.stream.copy(Converted::new(&bytes), image.padded_mut())?;
+    let trace = recording.finish()?;
+    let padding: usize = trace
+        .spans
+        .iter()
+        .filter(|span| span.kind == SpanKind::Upload)
+        .map(|span| span.padding_bytes)
+        .sum();
+    assert!(padding.abs_diff(bytes.len() - 1000 * 100) < 1000, "{padding} of {}", bytes.len());
+    Ok(())
+}
+
 fn what_cannot_be_converted_is_refused(rig: &Rig) -> Result<()> {
     let (stream, values, mut buffer) = (&rig.stream, [1u8; 4], rig.device.zeros::<f32>(4)?);
     assert_error!(stream.copy(Converted::new(&values[..3]), &mut buffer), LengthMismatch);
@@ -233,6 +251,8 @@ fn what_cannot_be_converted_is_refused(rig: &Rig) -> Result<()> {
     assert_error!(stream.copy(twice, &mut buffer), InvalidLayout, "once");
     let late = Layout::contiguous([4])?.over(Converted::new(&values));
     assert_error!(stream.copy(late, &mut buffer), InvalidLayout, "converted");
+    let endless = Layout::with_byte_strides([1 << 62], [0])?.over(&values);
+    assert_error!(stream.copy::<u8>(endless, Converted::new(&mut buffer)), LengthMismatch);
     assert_eq!(stream.download(&buffer)?, [0.0; 4]);
 
     let (raw, [from, to]) = (RawArray::on_host(64, &[4], 4), [ElementType::F32, ElementType::U8]);

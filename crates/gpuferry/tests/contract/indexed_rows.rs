@@ -2,12 +2,14 @@
 
 use gpuferry::{Converted, DeviceBuffer, Layout, Pipeline, RawArray, Result};
 
-use crate::rig::{Context, Rig, assert_error, assert_same, block_on, random, tripled};
+use crate::rig::{Context, MIB, Rig, assert_error, assert_same, block_on, random, tripled};
 
 crate::cases![
     rows_of_any_width_are_gathered_and_the_last_of_each_is_scattered,
     few_rows_of_a_long_table_take_little_memory,
     futures_and_pipelines_take_rows_in_order,
+    rows_keep_their_shape,
+    a_scatter_whose_start_and_end_are_overwritten_waits_for_the_legacy_stream,
     wrong_indices_and_tables_are_refused,
 ];
 
@@ -61,8 +63,48 @@ fn futures_and_pipelines_take_rows_in_order(rig: &Rig) -> Result<()> {
     assert_same(&gathered(&table), &tripled(&reversed));
 
     let pipeline = Pipeline::new(&rig.device).in_place(layout.over(&mut table).take_rows(&ids)?);
-    pipeline.chunk_rows(7777).run(|chunk| rig.affine_chunk(chunk))?;
+    pipeline.chunk_rows(77).run(|chunk| rig.affine_chunk(chunk))?;
     assert_same(&gathered(&table), &tripled(&tripled(&reversed)));
+    Ok(())
+}
+
+fn rows_keep_their_shape(rig: &Rig) -> Result<()> {
+    let (layout, mut table, ids) =
+        (Layout::contiguous([4, 10])?, Vec::from_iter(0..40u32), [0, 3, 0]);
+    let mut image = rig.device.pitched_zeros([10, 3])?;
+    assert_error!(rig.stream.copy(layout.over(&table).take_rows(&ids)?, &mut image), ShapeMismatch);
+    for (rows, factors) in [(0..2, [1, 1, 1, 3]), (2..3, [3, 1, 1, 3])] {
+        let pipeline =
+            Pipeline::new(&rig.device).in_place(layout.over(&mut table).take_rows(&ids)?);
+        pipeline.only_rows(rows).run(|chunk| {
+            let values = chunk.in_place::<u32>(0)?;
+            assert_eq!(values.len(), 10 * chunk.rows());
+            rig.launch_affine(chunk.stream(), values, 3, 0)
+        })?;
+        let is_changed = [1, 11, 21, 31].map(|at| table[at] != at as u32);
+        assert_eq!(is_changed, factors.map(|factor| factor == 3));
+    }
+    Ok(())
+}
+
+/// A batch cuts a copy into parts of 1 GiB, of which the first here writes only its second row.
+fn a_scatter_whose_start_and_end_are_overwritten_waits_for_the_legacy_stream(
+    rig: &Rig,
+) -> Result<()> {
+    let ([_, blocking, _, legacy], mut table) = (&rig.streams()?, vec![0u8; 2 * MIB]);
+    let (mut row, mut ids) = (rig.device.zeros::<u8>(MIB)?, vec![0; 1025]);
+    ids[1] = 1;
+    let rows = RawArray::on_host(table.as_mut_ptr().expose_provenance(), &[2, MIB], 1);
+    let repeated = RawArray::on_device(row.device_ptr() as usize, &[ids.len(), MIB], 1);
+    let (sevens, mut batch) = (rig.stream.upload(&vec![7u8; MIB])?, blocking.batch());
+    // SAFETY: both arrays outlive the batch, and CUDA orders it after the legacy stream's copy.
+    unsafe {
+        batch.copy(&repeated.with_byte_strides(&[0, 1])?, &rows.take_rows(&ids, &[ids.len()])?)
+    }?;
+    rig.delay(legacy)?;
+    legacy.queue_copy(&sevens, &mut row)?;
+    batch.run(|| Ok(()))?;
+    assert!(table.iter().all(|&byte| byte == 7));
     Ok(())
 }
 

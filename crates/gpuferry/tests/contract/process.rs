@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use gpuferry::{Device, DeviceSelector, Error, Pipeline, Result};
 
-use crate::rig::{MIB, Rig, assert_error, assert_same, block_on, is_alone, random};
+use crate::rig::{MIB, Rig, assert_error, assert_same, block_on, is_alone, is_serialized, random};
 
 crate::cases![
     a_fork_never_catches_the_progress_thread_with_a_lock,
@@ -152,10 +152,12 @@ fn an_exit_with_pending_work_is_quiet(rig: &Rig) -> Result<()> {
         print!("leaving");
         std::process::exit(0);
     }
+    // The repeats look for a race, and each would take seconds under a sanitizer.
+    let (threads, repeats) = if is_serialized() { (2, 1) } else { (10, 10) };
     std::thread::scope(|scope| {
-        for _ in 0..10 {
+        for _ in 0..threads {
             scope.spawn(|| {
-                for _ in 0..10 {
+                for _ in 0..repeats {
                     let (succeeded, output) = rig.run_alone(&[]);
                     assert!(succeeded && output.ends_with("leaving"), "{output}");
                 }

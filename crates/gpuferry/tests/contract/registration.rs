@@ -1,6 +1,8 @@
 //! Pinning a user's own memory.
 
-use gpuferry::{Device, Error, Result, Route};
+use std::sync::Arc;
+
+use gpuferry::{Device, Error, RawArray, Result, Route};
 
 use crate::rig::{KIB, MIB, Rig, assert_error, assert_same, random};
 
@@ -12,6 +14,7 @@ crate::cases![
     the_neighbours_of_a_registered_range_are_copied_right,
     a_read_only_mapping_can_be_registered,
     the_budget_counts_registered_memory,
+    a_raw_registration_does_not_rely_on_a_dropped_one,
     dropping_a_registered_buffer_does_not_wait,
 ];
 
@@ -116,6 +119,24 @@ fn a_read_only_mapping_can_be_registered(rig: &Rig) -> Result<()> {
         report => assert_eq!(report?.route, Route::Pinned),
     }
     assert_same(&rig.stream.download(&buffer)?, &mapping);
+    Ok(())
+}
+
+fn a_raw_registration_does_not_rely_on_a_dropped_one(rig: &Rig) -> Result<()> {
+    let (device, values) = (rig.open(Device::builder())?, Arc::new(random::<u8>(2 * MIB, 1)));
+    let register = |bytes| {
+        let array = RawArray::on_host(values.as_ptr().expose_provenance(), &[bytes], 1);
+        // SAFETY: the owner keeps the range readable.
+        unsafe { device.register_raw(&array, false, values.clone()) }
+    };
+    for (first, second) in [(MIB, MIB), (2 * MIB, MIB), (MIB, 2 * MIB)] {
+        drop(register(first)?);
+        let registration = register(second)?;
+        device.trim()?;
+        assert_eq!(device.memory_stats().pinned_in_use, second);
+        registration.unregister();
+    }
+    assert_eq!(Arc::strong_count(&values), 1);
     Ok(())
 }
 

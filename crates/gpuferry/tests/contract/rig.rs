@@ -208,7 +208,7 @@ pub fn is_alone() -> bool {
 }
 
 /// Whether a tool such as `compute-sanitizer` makes calls wait that otherwise wouldn't.
-fn is_serialized() -> bool {
+pub fn is_serialized() -> bool {
     std::env::var_os("GPUFERRY_TEST_SERIALIZED").is_some()
 }
 

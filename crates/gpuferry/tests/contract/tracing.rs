@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpuferry::trace::{MemoryKind, Report, Span, SpanKind, Trace};
-use gpuferry::{Device, Layout, Pipeline, Result, Route, Stream};
+use gpuferry::{Device, Layout, Pipeline, Result, Route, RouteChoice, Stream};
 
 use crate::rig::{KIB, MIB, Rig, assert_error, assert_same, is_alone, random, tripled};
 
@@ -66,6 +66,8 @@ fn each_copy_has_its_stream_bytes_route_and_memory(rig: &Rig) -> Result<()> {
             );
         }
     }
+    // Otherwise a download's route would depend on the free cores.
+    let stream = rig.device.stream_builder().route(RouteChoice::Staged).build()?;
     let trace = record(rig, || {
         stream.copy(&data, &mut buffer)?;
         stream.download(&buffer).map(|back| assert_same(&back, &data))

@@ -129,11 +129,12 @@ unsafe fn avx512<S: Copy, D: CastFrom<S>>(source: *const u8, destination: *mut u
 /// As for [`Cast`].
 unsafe fn f16_to_f32(source: *const u8, destination: *mut u8, count: usize) {
     let (halves, floats) = (source.cast::<f16>(), destination.cast::<f32>());
-    // SAFETY: the caller's promise, and the slices are aligned. The second is only written.
+    // SAFETY: the caller's promise, and the slices are aligned and initialised.
     unsafe {
         if !(halves.is_aligned() && floats.is_aligned()) {
             return each::<f16, f32>(source, destination, count);
         }
+        floats.write_bytes(0, count);
         from_raw_parts(halves, count).convert_to_f32_slice(from_raw_parts_mut(floats, count));
     }
 }
@@ -147,6 +148,7 @@ unsafe fn f32_to_f16(source: *const u8, destination: *mut u8, count: usize) {
         if !(halves.is_aligned() && floats.is_aligned()) {
             return each::<f32, f16>(source, destination, count);
         }
+        halves.write_bytes(0, count);
         from_raw_parts_mut(halves, count).convert_from_f32_slice(from_raw_parts(floats, count));
     }
 }

@@ -26,7 +26,7 @@ impl Drop for DefaultFloatMode {
 }
 
 fn replace(mode: u64) -> u64 {
-    #[allow(unused_mut, reason = "other processors keep their mode")]
+    #[allow(unused_mut, unused_assignments, reason = "each processor needs one of the two")]
     let mut old = DEFAULT;
     // SAFETY: it sets the mode that Rust assumes, or the one that the thread came with. Only `old`
     // is written.
