@@ -124,6 +124,7 @@ impl Slice {
             helpers: slicing.helpers,
             urgency: slicing.urgency,
             client: job.client,
+            overtakes_uploads: slicing.overtakes_uploads(),
             scheduler: executors.scheduler,
         });
         Running::OnHost(task)

@@ -29,7 +29,7 @@ const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(300);
 const FEWEST_TO_OUTRUN_POLLS: usize = 8;
 
 pub(super) struct WorkerPool {
-    /// The urgent ones first, then the oldest, but a client's downloads before its uploads.
+    /// The urgent ones first, then the oldest, but for downloads that overtake uploads.
     queue: BusyMutex<VecDeque<QueuedTask>>,
     wakeup: Wakeup,
     epoch: Instant,
@@ -50,6 +50,8 @@ pub(super) struct QueuedTask {
     pub(super) helpers: usize,
     pub(super) urgency: Urgency,
     pub(super) client: Client,
+    /// Whether it goes before its client's uploads, if it is a download.
+    pub(super) overtakes_uploads: bool,
     /// Identifies the scheduler that it is for.
     pub(super) scheduler: usize,
 }
@@ -94,8 +96,9 @@ impl WorkerPool {
         let (helpers, mut queue) = (new.helpers, self.queue.lock());
         let place = match new.urgency {
             Urgency::Urgent => queue.partition_point(|other| other.urgency == Urgency::Urgent),
-            // A pipeline's results are still in the cache, and their going frees a device slot.
-            Urgency::Bulk if new.task.direction() == Direction::Download => {
+            Urgency::Bulk
+                if new.overtakes_uploads && new.task.direction() == Direction::Download =>
+            {
                 let is_own_upload = |other: &QueuedTask| {
                     (other.client, other.urgency, other.task.direction())
                         == (new.client, Urgency::Bulk, Direction::Upload)
