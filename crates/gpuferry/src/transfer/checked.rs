@@ -153,10 +153,11 @@ impl<'a> Transfer<'a> {
 
     pub(super) fn strategy(&self, queue: &Queue, waiting: Waiting) -> Strategy {
         let Self { choice, urgency, workers, .. } = *self;
+        let cache_is_small = self.resources.engine.cache_is_small();
         choose_strategy(
             queue.backend().as_ref(),
             &self.copy,
-            RouteInputs { choice, urgency, waiting, workers },
+            RouteInputs { choice, urgency, waiting, workers, cache_is_small },
         )
     }
 

@@ -16,7 +16,8 @@ const LEAST_STAGED_UPLOAD: usize = 1 << 20;
 const LEAST_STAGED_DOWNLOAD: usize = 64 << 10;
 /// For a download that has no others to overlap with. Until the workers are awake, one thread
 /// empties the driver's buffer faster than it does a slot.
-const LEAST_STAGED_LONE_DOWNLOAD: usize = 4 << 20;
+const LEAST_STAGED_LONE_DOWNLOAD: usize = 1 << 20;
+const LEAST_STAGED_LONE_DOWNLOAD_IN_A_SMALL_CACHE: usize = 4 << 20;
 /// The driver would send more in several copies, each of which waits for a preemption point.
 const LEAST_STAGED_URGENT_UPLOAD: usize = 256 << 10;
 
@@ -46,6 +47,7 @@ pub(super) struct RouteInputs {
     pub(super) waiting: Waiting,
     /// Those that have free cores.
     pub(super) workers: usize,
+    pub(super) cache_is_small: bool,
 }
 
 /// Whether the caller waits for the copy in any case.
@@ -158,7 +160,8 @@ pub(crate) fn choose_pipelined_route(
         other => other,
     };
     let (urgency, waiting) = (Urgency::Bulk, Waiting::OnlyIfNeeded);
-    match choose_strategy(backend, copy, RouteInputs { choice, urgency, waiting, workers: 1 }) {
+    let inputs = RouteInputs { choice, urgency, waiting, workers: 1, cache_is_small: false };
+    match choose_strategy(backend, copy, inputs) {
         Strategy::Queued(Route::Pinned)
             if choice == RouteChoice::Auto && !suits_engine(copy.block(), NARROW) =>
         {
@@ -191,7 +194,11 @@ fn for_pageable(copy: &RawCopy, inputs: RouteInputs) -> Strategy {
         (Side::Source, Urgency::Bulk) => LEAST_STAGED_UPLOAD,
         (Side::Destination, Urgency::Bulk) if inputs.workers == 1 => usize::MAX,
         (Side::Destination, Urgency::Bulk) if inputs.waiting == Waiting::Always => {
-            LEAST_STAGED_LONE_DOWNLOAD
+            if inputs.cache_is_small {
+                LEAST_STAGED_LONE_DOWNLOAD_IN_A_SMALL_CACHE
+            } else {
+                LEAST_STAGED_LONE_DOWNLOAD
+            }
         }
         (Side::Destination, _) => LEAST_STAGED_DOWNLOAD,
     };
@@ -326,6 +333,7 @@ mod tests {
         urgency: Urgency::Bulk,
         waiting: Waiting::Always,
         workers: 16,
+        cache_is_small: false,
     };
     const FUTURE: RouteInputs = RouteInputs { waiting: Waiting::Never, ..BLOCKING };
     /// Choosing touches no memory, so these are only addresses. The first GiB is pinned.
@@ -350,7 +358,8 @@ mod tests {
         for (direction, inputs, least) in [
             (Upload, BLOCKING, MIB),
             (Upload, urgent, 256 << 10),
-            (Download, BLOCKING, 4 * MIB),
+            (Download, BLOCKING, MIB),
+            (Download, RouteInputs { cache_is_small: true, ..BLOCKING }, 4 * MIB),
             (Download, urgent, 64 << 10),
             (Download, RouteInputs { waiting: Waiting::OnlyIfNeeded, ..BLOCKING }, 64 << 10),
         ] {

@@ -37,7 +37,9 @@ pub fn trials() -> Vec<Trial> {
 
 fn copy_ranges(set: InstructionSet) -> Result<(), Failed> {
     let (mut rng, source) = (fastrand::Rng::with_seed(1), random::<u8>(80 * KIB, 1));
-    for stores in [StorePolicy::Plain, StorePolicy::Cached, StorePolicy::NonTemporal] {
+    for stores in
+        [StorePolicy::Plain, StorePolicy::Cached, StorePolicy::Demoted, StorePolicy::NonTemporal]
+    {
         for blocks in (0..400).map(|case| case % 4) {
             let [from, to, rest] = [(); 3].map(|()| rng.usize(..200));
             let (len, mut destination) = (blocks * 16 * KIB + rest, vec![0; source.len()]);

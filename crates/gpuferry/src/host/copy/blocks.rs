@@ -152,6 +152,7 @@ fn each_inner(block: &Block, kept: usize, mut visit: impl FnMut(&Block)) {
 
 #[cfg(test)]
 mod tests {
+    use super::StorePolicy::{Cached, Demoted, NonTemporal, Plain};
     use super::*;
     use crate::layout::Axis;
 
@@ -197,12 +198,7 @@ mod tests {
             ];
             let copy = Block { addresses, run, axes: (0..2).map(axis).collect(), conversion: None };
             // SAFETY: both sides lie within their vectors, and no stride is less than what it steps over.
-            unsafe {
-                block(
-                    &copy,
-                    [StorePolicy::Plain, StorePolicy::Cached, StorePolicy::NonTemporal][case % 3],
-                )
-            };
+            unsafe { block(&copy, [Plain, Cached, Demoted, NonTemporal][case % 4]) };
             assert!(to == expected, "{copy:?}");
         }
     }

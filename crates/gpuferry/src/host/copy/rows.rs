@@ -164,11 +164,11 @@ pub(super) unsafe fn wide_row(
                 lines::prefetch_to_write(later_start.wrapping_add(at));
                 copy_nonoverlapping(source.add(at), destination.add(at), LINE);
             }
-            if stores == StorePolicy::Cached {
+            if stores == StorePolicy::Demoted {
                 lines::demote_behind(destination.add(at));
             }
         }
-        if stores == StorePolicy::Cached && tail < width {
+        if stores == StorePolicy::Demoted && tail < width {
             lines::demote_behind(destination.add(tail));
         }
         copy_nonoverlapping(source.add(tail), destination.add(tail), width - tail);

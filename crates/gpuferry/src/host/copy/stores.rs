@@ -7,6 +7,8 @@ pub(crate) enum StorePolicy {
     Plain,
     /// Through the cache, from a source that is not in it, for a device to read next.
     Cached,
+    /// The same, and then on from this core's caches to the last-level one. That slows the core down.
+    Demoted,
     /// Around the cache, which saves fetching each line before overwriting it.
     NonTemporal,
 }

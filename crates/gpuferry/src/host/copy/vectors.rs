@@ -57,12 +57,14 @@ impl InstructionSet {
         len: usize,
         stores: StorePolicy,
     ) {
-        let [cached, non_temporal]: [unsafe fn(_, _, _); 2] = match self {
+        let [cached, demoted, non_temporal]: [unsafe fn(_, _, _); 3] = match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => [avx512::<false>, avx512::<true>],
+            Self::Avx512 => [avx512::<false, false>, avx512::<false, true>, avx512::<true, false>],
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => [avx2::<false>, avx2::<true>],
-            Self::Baseline => [baseline::<false>, baseline::<true>],
+            Self::Avx2 => [avx2::<false, false>, avx2::<false, true>, avx2::<true, false>],
+            Self::Baseline => {
+                [baseline::<false, false>, baseline::<false, true>, baseline::<true, false>]
+            }
         };
         let head = (destination.addr().wrapping_neg() % LINE).min(len);
         let body = (len - head) / BLOCK * BLOCK;
@@ -72,6 +74,7 @@ impl InstructionSet {
             let copy_body = match stores {
                 StorePolicy::Plain => return copy_nonoverlapping(source, destination, len),
                 StorePolicy::Cached => cached,
+                StorePolicy::Demoted => demoted,
                 StorePolicy::NonTemporal => non_temporal,
             };
             copy_nonoverlapping(source, destination, head);
@@ -83,7 +86,7 @@ impl InstructionSet {
 
 /// Calls `copy_line` with the offset of each line in `len` bytes, which are whole blocks.
 #[inline(always)]
-fn for_each_line<const NON_TEMPORAL: bool>(
+fn for_each_line<const NON_TEMPORAL: bool, const DEMOTES: bool>(
     source: *const u8,
     destination: *mut u8,
     len: usize,
@@ -99,7 +102,7 @@ fn for_each_line<const NON_TEMPORAL: bool>(
                     lines::prefetch_to_write(destination.wrapping_add(at + OWN_AHEAD));
                 }
                 copy_line(at);
-                if !NON_TEMPORAL {
+                if DEMOTES {
                     lines::demote_behind(destination.wrapping_add(at));
                 }
             }
@@ -112,9 +115,13 @@ fn for_each_line<const NON_TEMPORAL: bool>(
 
 /// # Safety
 /// As for [`copy_nonoverlapping`]; `destination` is aligned to a line, and `len` is whole blocks.
-unsafe fn baseline<const NON_TEMPORAL: bool>(source: *const u8, destination: *mut u8, len: usize) {
+unsafe fn baseline<const NON_TEMPORAL: bool, const DEMOTES: bool>(
+    source: *const u8,
+    destination: *mut u8,
+    len: usize,
+) {
     // SAFETY: each line lies within both ranges, and is aligned in the destination.
-    for_each_line::<NON_TEMPORAL>(source, destination, len, |at| unsafe {
+    for_each_line::<NON_TEMPORAL, DEMOTES>(source, destination, len, |at| unsafe {
         if NON_TEMPORAL {
             lines::copy_non_temporal(source.add(at), destination.add(at))
         } else {
@@ -127,9 +134,13 @@ unsafe fn baseline<const NON_TEMPORAL: bool>(source: *const u8, destination: *mu
 /// As for [`baseline`].
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
-unsafe fn avx2<const NON_TEMPORAL: bool>(source: *const u8, destination: *mut u8, len: usize) {
+unsafe fn avx2<const NON_TEMPORAL: bool, const DEMOTES: bool>(
+    source: *const u8,
+    destination: *mut u8,
+    len: usize,
+) {
     // SAFETY: as in `baseline`.
-    for_each_line::<NON_TEMPORAL>(source, destination, len, |line| unsafe {
+    for_each_line::<NON_TEMPORAL, DEMOTES>(source, destination, len, |line| unsafe {
         for at in [line, line + LINE / 2] {
             let (half, place) =
                 (_mm256_loadu_si256(source.add(at).cast()), destination.add(at).cast());
@@ -146,9 +157,13 @@ unsafe fn avx2<const NON_TEMPORAL: bool>(source: *const u8, destination: *mut u8
 /// As for [`baseline`].
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f")]
-unsafe fn avx512<const NON_TEMPORAL: bool>(source: *const u8, destination: *mut u8, len: usize) {
+unsafe fn avx512<const NON_TEMPORAL: bool, const DEMOTES: bool>(
+    source: *const u8,
+    destination: *mut u8,
+    len: usize,
+) {
     // SAFETY: as in `baseline`.
-    for_each_line::<NON_TEMPORAL>(source, destination, len, |at| unsafe {
+    for_each_line::<NON_TEMPORAL, DEMOTES>(source, destination, len, |at| unsafe {
         let (line, place) = (_mm512_loadu_si512(source.add(at).cast()), destination.add(at).cast());
         if NON_TEMPORAL {
             _mm512_stream_si512(place, line)

@@ -7,7 +7,7 @@ use crate::trace::link::{DOWN, UP};
 use crate::trace::words::{count, percent, rate, size};
 use crate::trace::{Machine, MemoryKind, Span};
 
-/// gpuferry itself leaves smaller uploads and downloads to the driver, and with one worker all downloads.
+/// Staging gains little on smaller uploads and downloads, and with one worker on no download.
 const LEAST_MISROUTED: [usize; 2] = [2 << 20, 4 << 20];
 /// A smaller copy spends much of its time on its fixed cost.
 const SMALL: usize = 512 << 10;

@@ -54,6 +54,12 @@ impl Engine {
         self.scheduler.workers.busy_cores.usable(self.workers(), bytes)
     }
 
+    /// Whether its slots would take much of the last-level cache.
+    #[inline]
+    pub(crate) fn cache_is_small(&self) -> bool {
+        self.scheduler.slot_allocator.traits.cache_is_small
+    }
+
     /// The bytes of its pinned slots, and how often pinning or a thread was refused.
     pub(crate) fn usage(&self) -> (usize, usize) {
         let Scheduler { slot_allocator, refusals, .. } = &*self.scheduler;

@@ -117,14 +117,13 @@ impl Slice {
         // SAFETY: the plan keeps the user's memory valid, and the slot is large enough. This slice
         // holds both until the task has ended.
         let task = Arc::new(unsafe {
-            CopyTask::new(copy, slicing.portion_bytes, held.stores, label.is_some())
+            CopyTask::new(copy, slicing.portion_bytes, slicing.refine(held.stores), label.is_some())
         });
         executors.workers.push(QueuedTask {
             task: task.clone(),
             helpers: slicing.helpers,
             urgency: slicing.urgency,
             client: job.client,
-            overtakes_uploads: slicing.overtakes_uploads(),
             scheduler: executors.scheduler,
         });
         Running::OnHost(task)

@@ -15,9 +15,8 @@ const SHORTEST_URGENT_SLICE: usize = 2 << 20;
 /// The first slices of a lone upload are short, so that the link starts early. Each is at most this
 /// share of all before it, whose DMA then covers its filling.
 const RAMP_SHARE: usize = 2;
-/// Slots that are filled through the last-level cache stay in it only up to this much of each, if
-/// that cache is small or a pipeline's downloads pass through it too.
-const LONGEST_SLICE_IN_A_CROWDED_CACHE: usize = 2 << 20;
+/// Slots that are filled through a small last-level cache stay in it only up to this much of each.
+const LONGEST_SLICE_IN_A_SMALL_CACHE: usize = 2 << 20;
 const PORTION: usize = 128 << 10;
 /// Each portion begins with misses that nothing has prefetched, so a few threads take longer ones.
 const LONGEST_PORTION: usize = 512 << 10;
@@ -31,15 +30,15 @@ const LEAST_NON_TEMPORAL_UPLOAD: usize = 32 << 10;
 /// A smaller copy is done before a second thread would be up.
 const LEAST_SHARED: usize = 1 << 20;
 /// Cached stores are slower for a core and faster for the device, so they pay with this many threads.
-const FEWEST_FOR_CACHED: usize = 10;
-const NARROWEST_CACHED_ROW: usize = 128;
+const FEWEST_FOR_CACHED: usize = 8;
+/// Demoting is slower still.
+const FEWEST_FOR_DEMOTED: usize = 10;
+const NARROWEST_DEMOTED_ROW: usize = 128;
 /// Without demotion they also need the workers to be ahead of the link, which takes this long.
 const LONGEST_UNTUNED_UPLOAD: usize = 64 << 20;
 /// Nothing but demotion pushes an upload's end out of the workers' own caches, where the device
 /// reads at a third of its rate. Without that, this much gets non-temporal stores.
 const UNTUNED_TAIL: usize = 12 << 20;
-/// With less than this left to upload, a pipeline ends soonest if the link never waits for uploads.
-const LEAST_LEFT_FOR_DOWNLOADS_FIRST: usize = 128 << 20;
 
 /// The slots, and the caches that they are filled through.
 #[derive(Clone, Copy)]
@@ -101,10 +100,8 @@ impl Slicing {
             _ => (work / least_portion.max(LEAST_PER_THREAD)).min(workers),
         };
         let (tuned_until, stores) = choose_stores(copy, workload, threads, slots);
-        let is_crowded =
-            slots.cache_is_small || matches!(workload, Workload::Pipelined { both_ways: true, .. });
         let longest = match stores {
-            StorePolicy::Cached if is_crowded => LONGEST_SLICE_IN_A_CROWDED_CACHE,
+            StorePolicy::Demoted if slots.cache_is_small => LONGEST_SLICE_IN_A_SMALL_CACHE,
             _ => slots.bytes,
         };
         let shortest =
@@ -144,10 +141,12 @@ impl Slicing {
         (offset >= self.tuned_until).then_some(self.stores)
     }
 
-    /// Whether the workers empty this download's slots before they fill those of the same client's
-    /// uploads. A pipeline's results are still in the cache, and their going frees a device slot.
-    pub(super) fn overtakes_uploads(&self) -> bool {
-        !matches!(self.workload, Workload::Pipelined { after, .. } if after < LEAST_LEFT_FOR_DOWNLOADS_FIRST)
+    /// The stores that serve for a choice of the tuner's, or for its own.
+    pub(super) fn refine(&self, chosen: StorePolicy) -> StorePolicy {
+        match (chosen, self.stores) {
+            (StorePolicy::Cached, StorePolicy::Demoted) => StorePolicy::Demoted,
+            _ => chosen,
+        }
     }
 
     /// Where the slice that starts at `offset` ends.
@@ -181,17 +180,22 @@ fn choose_stores(
             (0, StorePolicy::Plain)
         }
         (Direction::Upload, _) if bytes < LEAST_NON_TEMPORAL_UPLOAD => (0, StorePolicy::Plain),
-        // Converting and packing narrow rows are slower than the link in any case.
+        // Converting is slower than the link in any case.
         (Direction::Upload, _)
-            if threads >= FEWEST_FOR_CACHED
-                && copy.block().alone(copy.host_side()).run >= NARROWEST_CACHED_ROW
-                && !copy.block().converts_on(copy.host_side()) =>
+            if threads >= FEWEST_FOR_CACHED && !copy.block().converts_on(copy.host_side()) =>
         {
             // Packing has rates of its own, which would mislead the tuner.
             let is_tuned = copy.flat_host_address().is_some()
                 && before.saturating_add(rest) > LONGEST_UNTUNED_UPLOAD;
             let tuned = if is_tuned { rest.saturating_sub(UNTUNED_TAIL) } else { 0 };
-            (tuned, if slots.can_demote { StorePolicy::Cached } else { StorePolicy::NonTemporal })
+            // Workers that copy both ways have no time to spare, and their downloads push the lines out.
+            let are_busy = matches!(workload, Workload::Pipelined { both_ways: true, .. })
+                && !slots.cache_is_small;
+            let demotes = slots.can_demote
+                && threads >= FEWEST_FOR_DEMOTED
+                && copy.block().alone(copy.host_side()).run >= NARROWEST_DEMOTED_ROW
+                && !are_busy;
+            (tuned, if demotes { StorePolicy::Demoted } else { StorePolicy::NonTemporal })
         }
         _ => (0, StorePolicy::NonTemporal),
     }
@@ -276,18 +280,20 @@ mod tests {
                 (RawCopy::of_block(Direction::Upload, block), SlotTraits { can_demote, ..SLOTS });
             Slicing::new(&copy, Workload::Single, Urgency::Bulk, workers, slots).stores(0)
         };
-        assert_eq!(stores(14, 4096, true), Some(StorePolicy::Cached));
-        let others = [stores(4, 4096, true), stores(14, 16, true), stores(14, 4096, false)];
+        assert_eq!(stores(14, 4096, true), Some(StorePolicy::Demoted));
+        let others = [stores(8, 4096, true), stores(14, 16, true), stores(14, 4096, false)];
         assert_eq!(others, [Some(StorePolicy::NonTemporal); 3]);
     }
 
     #[test]
-    fn downloads_overtake_uploads_until_a_pipeline_nears_its_end() {
-        let overtakes = |after| {
-            let workload = Workload::Pipelined { before: 0, after, both_ways: true };
-            slicing(Direction::Download, MIB, workload).overtakes_uploads()
+    fn a_pipeline_that_copies_both_ways_demotes_nothing() {
+        let (up, slots) = (Direction::Upload, SlotTraits { can_demote: true, ..SLOTS });
+        let tuned = |both_ways| {
+            let workload = Workload::Pipelined { before: 0, after: 1024 * MIB, both_ways };
+            let copy = RawCopy::of_block(up, rows(up, 0, 8 * MIB, 1, 0));
+            Slicing::new(&copy, workload, Urgency::Bulk, 14, slots).refine(StorePolicy::Cached)
         };
-        assert_eq!([1024 * MIB, 16 * MIB].map(overtakes), [true, false]);
+        assert_eq!([false, true].map(tuned), [StorePolicy::Demoted, StorePolicy::Cached]);
     }
 
     #[test]

@@ -25,11 +25,11 @@ pub(super) const MOST_THREADS: usize = 255;
 /// Long enough to see the next slot arrive, which is sooner than a sleeper could wake.
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(300);
 /// This many would run out of slices while the polling thread is away in a fresh huge page. With
-/// cached stores they outrun the link, which then gains more from prompt polls than from its help.
+/// demoted stores they outrun the link, which then gains more from prompt polls than from its help.
 const FEWEST_TO_OUTRUN_POLLS: usize = 8;
 
 pub(super) struct WorkerPool {
-    /// The urgent ones first, then the oldest, but for downloads that overtake uploads.
+    /// The urgent ones first, then the oldest, but a client's downloads before its uploads.
     queue: BusyMutex<VecDeque<QueuedTask>>,
     wakeup: Wakeup,
     epoch: Instant,
@@ -50,8 +50,6 @@ pub(super) struct QueuedTask {
     pub(super) helpers: usize,
     pub(super) urgency: Urgency,
     pub(super) client: Client,
-    /// Whether it goes before its client's uploads, if it is a download.
-    pub(super) overtakes_uploads: bool,
     /// Identifies the scheduler that it is for.
     pub(super) scheduler: usize,
 }
@@ -96,9 +94,8 @@ impl WorkerPool {
         let (helpers, mut queue) = (new.helpers, self.queue.lock());
         let place = match new.urgency {
             Urgency::Urgent => queue.partition_point(|other| other.urgency == Urgency::Urgent),
-            Urgency::Bulk
-                if new.overtakes_uploads && new.task.direction() == Direction::Download =>
-            {
+            // A pipeline's results are still in the cache, and their going frees a device slot.
+            Urgency::Bulk if new.task.direction() == Direction::Download => {
                 let is_own_upload = |other: &QueuedTask| {
                     (other.client, other.urgency, other.task.direction())
                         == (new.client, Urgency::Bulk, Direction::Upload)
@@ -123,7 +120,7 @@ impl WorkerPool {
     pub(super) fn copy_portion(&self, scheduler: usize) -> bool {
         let suits = |queued: &QueuedTask| {
             let workers = || queued.helpers.min(self.running.load(Ordering::Relaxed));
-            let outrun_link = queued.task.stores() == StorePolicy::Cached
+            let outrun_link = queued.task.stores() == StorePolicy::Demoted
                 && self.copying.load(Ordering::Relaxed) >= FEWEST_TO_OUTRUN_POLLS;
             queued.scheduler == scheduler
                 && !outrun_link
