@@ -21,9 +21,7 @@ def view_of(tensor: Any, writing: bool) -> View:
     """Of one on a GPU."""
     tensor = _plain(tensor, writing)
     dtype = _dtypes.from_torch(tensor.dtype)
-    strides = (
-        None if tensor.is_contiguous() else [step * dtype.itemsize for step in tensor.stride()]
-    )
+    strides = [stride * dtype.itemsize for stride in tensor.stride()]
     return View(tensor, tensor.data_ptr(), tensor.shape, strides, dtype)
 
 
@@ -77,6 +75,8 @@ def contiguous_on_gpu(leaves: list[Any]) -> tuple[list[int], list[View]]:
     keep(tensor.get_device, first.get_device())
     try:
         keep(tensor.is_contiguous, True)
+        # A channels-last tensor with one channel, or one pixel, is contiguous with other strides.
+        keep(lambda each: each.dim() < 4 or 1 not in each.shape[1:], True)
         keep(tensor.is_neg, False)
         dtypes = list(map(attrgetter("dtype"), tensors))
         if any(each.is_complex for each in set(dtypes)):

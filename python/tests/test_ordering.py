@@ -196,6 +196,7 @@ def test_a_result_that_is_taken_on_another_stream_outlasts_its_kernels(torch):
     assert holds(total, 1)
 
 
+@pytest.mark.fills_gpu
 def test_a_download_with_no_room_for_a_snapshot_waits_instead(torch):
     d = torch.ones(512 * MIB, dtype=torch.uint8, device="cuda")
     d += 1

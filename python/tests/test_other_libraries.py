@@ -77,6 +77,7 @@ def test_a_function_may_free_the_cupy_stream_that_was_current(cupy):
     """)
 
 
+@pytest.mark.fills_gpu
 def test_memory_that_is_idle_in_any_cache_serves_every_call(torch, cupy):
     run_alone("""
         import contextlib, cupy, torch

@@ -125,9 +125,13 @@ def test_channels_last_stays_so_if_asked(torch, shape, count):
     for upload in UPLOADS:
         d = upload(tree, using="torch", order="K")[0]
         shared = torch.from_dlpack(upload(tree, order="K")[0])
-        for result in d, shared, to_host(d, using="torch", order="K"):
+        alone, (among_others, _) = (to_host(each, using="torch", order="K") for each in (d, [d, d]))
+        for result in d, shared, alone, among_others:
             assert result.stride() == x.stride() and torch.equal(result.cpu(), x)
     assert to_device(x, using="torch").is_contiguous()
+    # Only tensors on a GPU are described in this way, so without one nothing above would notice.
+    strides = gpuferry._native.place_of(gpuferry._tensors.view_of(x, False))[1]
+    assert strides == tuple(4 * step for step in x.stride())
 
 
 def test_order_k_has_the_right_values_in_every_library(using):
