@@ -4,8 +4,9 @@
     y = gpuferry.to_host(on_gpu)                     # for on_gpu.cpu().numpy()
 
 `to_device_async` and `to_host_async` return at once. `map_chunks` takes arrays of any size through
-a function on the GPU, and `prefetch` uploads the next batches while you work on this one. `trace`
-says where the time went. With no GPU, all of it runs on a CPU device.
+a function on the GPU, and `prefetch` uploads the next batches while you work on this one. `load`
+reads a model from safetensors files, and `trace` says where the time went. With no GPU,
+all of it runs on a CPU device.
 """
 
 import importlib
@@ -24,6 +25,8 @@ from gpuferry._errors import (
     ExportError,
     ForkError,
     LibraryError,
+    MissingTensorError,
+    ModelFileError,
     NoDeviceError,
     NoGpuWarning,
     OutOfMemoryError,
@@ -36,6 +39,7 @@ from gpuferry._errors import (
 )
 from gpuferry._future import Transfer
 from gpuferry._gpus import device_count
+from gpuferry._load import load
 from gpuferry._native import DeviceArray, Event
 from gpuferry._pinned import pinned_empty
 from gpuferry._prefetch import Prefetcher, prefetch
@@ -67,6 +71,8 @@ __all__ = [
     "ForkError",
     "LibraryError",
     "MemoryStats",
+    "MissingTensorError",
+    "ModelFileError",
     "NoDeviceError",
     "NoGpuWarning",
     "OutOfMemoryError",
@@ -85,6 +91,7 @@ __all__ = [
     "Verdict",
     "device_count",
     "get_device",
+    "load",
     "map_chunks",
     "pin",
     "pinned_empty",

@@ -20,6 +20,17 @@ class RowIndexError(ArgumentError, IndexError):
     """An index in `rows` names no row of its table."""
 
 
+class MissingTensorError(ArgumentError, KeyError):
+    """A model has no tensor of the name that was asked for."""
+
+    # A KeyError would show its message in quotes.
+    __str__ = Exception.__str__
+
+
+class ModelFileError(Error, ValueError):
+    """A model's file is damaged, is of another format, or changed while it was read."""
+
+
 class ArrayTypeError(Error, TypeError):
     """Something is no array, lies on the wrong side of the link, or has the wrong element type."""
 

@@ -75,6 +75,10 @@ class Library:
         """The same for one array and no stream, in the fewest calls."""
         return self.adopt(self._upload([array], None))[0]
 
+    def load(self, tensors: list[OnHost]) -> list[Any]:
+        """The same for tensors in files. It may wait for the current stream."""
+        return self.upload(tensors, None)
+
     def start_upload(self, arrays: list[OnHost], is_urgent: bool) -> tuple[Job, list[Any]]:
         """A job, and the arrays that it fills: the library's, or `DeviceArray`s to adopt."""
         stream = self.device._copy_streams("upload", None, is_urgent)
@@ -148,6 +152,11 @@ class Allocating(Library, abc.ABC):
 
     def upload_one(self, array: OnHost) -> Any:
         return self._upload_one(array, self.stream(), None, array.nbytes > _MOST_BOUNCED_BYTES)
+
+    def load(self, tensors: list[OnHost]) -> list[Any]:
+        made = [self._empty_like(tensor) for tensor in tensors]
+        _native.copy_all(self.stream(), tensors, [view for _, view in made])
+        return [result for result, _ in made]
 
     def start_upload(self, arrays: list[OnHost], is_urgent: bool) -> tuple[Job, list[Any]]:
         current = self.stream()

@@ -112,23 +112,8 @@ class Upload:
 
     def into(self, out: Any, stream: Any, using: str | None, device: Any) -> list[Copies]:
         """The copies into `out`. Those into the CPU device's host arrays are done here."""
-        if using is not None:
-            _libraries.choose(using, device)
-        wanted, structure = None if device is None else Device(device), self.structure
-
-        def locate(leaf: Any) -> Device:
-            holder = _arrays.device_of(leaf, "out", wanted)
-            if wanted is not None and holder is not wanted:
-                raise ArgumentError(
-                    f"out is on {holder}, and the copy is for {wanted}; make them equal"
-                )
-            return holder
-
-        on_host, jobs = _sort(structure, structure.arrays_in(out), locate, stream, writing=True)
-        if on_host and (wanted or get_device()).ordinal is not None:
-            error = ArrayTypeError("out is in host memory; give an array on the GPU")
-            structure.locate(error, min(on_host), "out")
-            raise error
+        structure = self.structure
+        on_host, jobs = sort_out(structure, structure.arrays_in(out), stream, using, device)
         structure.map(_arrays.check_fit, self._sources, _in_order(on_host, jobs), name="out")
         sources = [_source(self._arrays[position]) for position in on_host]
         if self._rows is not None:
@@ -247,6 +232,30 @@ class Download:
     def _result_type(self, source: Described) -> _dtypes.Dtype:
         dtype = self._conversion.result_type(source.dtype)
         return _dtypes.native(dtype) if self._wants_tensors else dtype
+
+
+def sort_out(
+    structure: Structure, leaves: list[Any], stream: Any, using: str | None, device: Any
+) -> tuple[dict[int, Host], list[Copies]]:
+    """An upload's destinations: the CPU device's host arrays by position, and others by device."""
+    if using is not None:
+        _libraries.choose(using, device)
+    wanted = None if device is None else Device(device)
+
+    def locate(leaf: Any) -> Device:
+        holder = _arrays.device_of(leaf, "out", wanted)
+        if wanted is not None and holder is not wanted:
+            raise ArgumentError(
+                f"out is on {holder}, and the copy is for {wanted}; make them equal"
+            )
+        return holder
+
+    on_host, jobs = _sort(structure, leaves, locate, stream, writing=True)
+    if on_host and (wanted or get_device()).ordinal is not None:
+        error = ArrayTypeError("out is in host memory; give an array on the GPU")
+        structure.locate(error, min(on_host), "out")
+        raise error
+    return on_host, jobs
 
 
 def _source(leaf: Any) -> Host:

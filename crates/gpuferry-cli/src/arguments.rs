@@ -42,6 +42,13 @@ pub enum Command {
         #[command(flatten)]
         views: ViewArguments,
     },
+    /// Load a model from safetensors files, and say what limited the rate
+    Load {
+        /// A .safetensors file, an index of shards, or a model's folder
+        model: PathBuf,
+        #[command(flatten)]
+        views: ViewArguments,
+    },
     /// Stream .npy files through a kernel
     Run(Box<RunArguments>),
     /// Measure gpuferry beside the bare driver

@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use gpuferry::{OutputFile, trace};
+use gpuferry::{ModelFiles, OutputFile, trace};
 
 use crate::arguments::{Command, ViewArguments};
 
@@ -20,6 +20,15 @@ pub fn check(command: &Command) -> Result<()> {
     let opens_device = !matches!(command, Command::Report { .. } | Command::Exec(_));
     let recorded = if opens_device { trace::path_from_env()? } else { None };
     written.extend(recorded.as_deref().map(|path| ("GPUFERRY_TRACE", path)));
+    let model = match command {
+        Command::Load { model, .. } if !written.is_empty() => Some(ModelFiles::open(model)?),
+        _ => None,
+    };
+    if let Some(model) = &model {
+        in_use.push((INPUT, model.path()));
+        in_use.extend(model.tensors().iter().map(|tensor| (INPUT, tensor.path())));
+        in_use.dedup();
+    }
     for (role, path) in written {
         // The result replaces its file only once all inputs have been read.
         let collides = |&&(other_role, other): &&Role<'_>| {
@@ -45,9 +54,9 @@ fn files_of(command: &Command) -> (Vec<Role<'_>>, Vec<Role<'_>>) {
     }
     match command {
         Command::Info => Default::default(),
-        Command::Vecadd { views: files, .. } | Command::Bench { views: files, .. } => {
-            (Vec::new(), views(files))
-        }
+        Command::Vecadd { views: files, .. }
+        | Command::Bench { views: files, .. }
+        | Command::Load { views: files, .. } => (Vec::new(), views(files)),
         Command::Exec(exec) => {
             // An argument that names no file yet may be a word that merely looks like one.
             let named = exec.program.iter().map(Path::new).filter(|path| path.is_file());

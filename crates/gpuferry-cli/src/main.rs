@@ -8,6 +8,7 @@ mod exec;
 mod fuzz;
 mod info;
 mod interrupt;
+mod load;
 mod measure;
 mod npy;
 mod out_of_memory;
@@ -67,7 +68,9 @@ fn execute(Arguments { device, json, command }: Arguments) -> Result<()> {
 fn views_of(command: &Command) -> Result<Views> {
     match command {
         Command::Info | Command::Exec(_) => Views::new(&ViewArguments::default()),
-        Command::Vecadd { views, .. } | Command::Bench { views, .. } => Views::new(views),
+        Command::Vecadd { views, .. }
+        | Command::Bench { views, .. }
+        | Command::Load { views, .. } => Views::new(views),
         Command::Run(run) => Views::new(&run.views),
         Command::Report { report, .. } => {
             let views = ViewArguments { timeline: true, trace: None, report: report.clone() };
@@ -95,6 +98,7 @@ fn perform(wanted: Option<DeviceSelector>, command: Command, is_traced: bool) ->
         Command::Exec(_) => unreachable!("it reports by itself, on stderr"),
         Command::Info => info::run(selector()?),
         Command::Vecadd { n, .. } => vecadd::run(&open_and_tell()?, n, is_traced),
+        Command::Load { model, .. } => load::run(&open_and_tell()?, &model, is_traced),
         Command::Run(arguments) => run::run(&open_and_tell()?, &arguments, is_traced),
         Command::Bench { suite, quick, .. } => {
             bench::run(&open_and_tell()?, selector()?, suite, quick, is_traced)

@@ -10,6 +10,7 @@ mod error;
 mod event;
 mod interpreter;
 mod job;
+mod model;
 mod operand;
 mod package;
 mod pinned;
@@ -35,6 +36,7 @@ mod _native {
         dlpack::import_dlpack,
         event::Event,
         job::{CompletionQueue, Job},
+        model::ModelFiles,
         operand::{place_of, rows_of, transposed},
         package::configure,
         pinned::PinnedMemory,

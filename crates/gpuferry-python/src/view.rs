@@ -7,7 +7,8 @@ use pyo3::types::{PyList, PyTuple};
 
 use crate::error::{Result, bad_argument};
 
-/// Another library's device memory, or any array that is converted or indexed, which `owner` keeps alive.
+/// Another library's device memory, any array that is converted or indexed, or a tensor in a file.
+/// `owner` keeps it alive.
 #[pyclass(frozen, module = "gpuferry._native")]
 pub(crate) struct View {
     pub(crate) elements: RawArray,

@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::race::Race;
@@ -191,6 +191,21 @@ pub enum Error {
     #[non_exhaustive]
     Io { path: PathBuf, error: Arc<std::io::Error> },
 
+    /// A file could not be opened or read.
+    #[error("can't read {}: {error}; check its name, its permissions and its disk", .path.display())]
+    #[non_exhaustive]
+    Unreadable { path: PathBuf, error: Arc<std::io::Error> },
+
+    /// A model's file is damaged, is of another format, or changed while it was read.
+    #[error("{}: {}{problem}", .path.display(), about(.tensor.as_deref()))]
+    #[non_exhaustive]
+    InvalidModelFile { path: Box<Path>, tensor: Option<Box<str>>, problem: Box<str> },
+
+    /// A model has no tensor of this name.
+    #[error("{} has no tensor {}; {hint}", .path.display(), quoted(.name))]
+    #[non_exhaustive]
+    NoSuchTensor { path: Box<Path>, name: Box<str>, hint: Box<str> },
+
     /// A file is no trace that this version can read.
     #[error("{problem}")]
     #[non_exhaustive]
@@ -216,6 +231,18 @@ impl Error {
 
     pub(crate) fn invalid(what: &'static str, problem: impl Into<String>) -> Self {
         Self::InvalidArgument { what, problem: problem.into() }
+    }
+
+    pub(crate) fn unreadable(path: &Path, error: std::io::Error) -> Self {
+        Self::Unreadable { path: path.into(), error: Arc::new(error) }
+    }
+
+    pub(crate) fn in_file(path: &Path, tensor: Option<&str>, problem: impl Into<Box<str>>) -> Self {
+        Self::InvalidModelFile {
+            path: path.into(),
+            tensor: tensor.map(Box::from),
+            problem: problem.into(),
+        }
     }
 
     /// A lost device runs nothing more, so this error also proves that its work has ended. Nor does
@@ -256,6 +283,19 @@ impl<B> fmt::Debug for HandoverError<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.error.fmt(f)
     }
+}
+
+/// Text from a file as a message shows it: short, and without control characters.
+pub(crate) fn quoted(text: &str) -> String {
+    const MOST_SHOWN: usize = 200;
+    match text.char_indices().nth(MOST_SHOWN) {
+        Some((end, _)) => format!("{:?}…", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}
+
+fn about(tensor: Option<&str>) -> String {
+    tensor.map(|name| format!("tensor {}: ", quoted(name))).unwrap_or_default()
 }
 
 pub(crate) fn check_lengths(source_len: usize, destination_len: usize) -> Result<()> {

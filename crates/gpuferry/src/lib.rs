@@ -18,6 +18,7 @@
 //! | Copy in stream order without waiting | [`Stream::scope`] or [`Stream::start_upload`], with a [`PinnedBuffer`] or [`Device::register`] |
 //! | Copy a crop, a channel, a transpose or many pieces | [`Layout`], [`PitchedBuffer`], [`Gather`], [`Scatter`] |
 //! | Convert elements, or take rows by index, on the way | [`Converted`], [`Strided::take_rows`] |
+//! | Load a model from safetensors files | [`ModelFiles`], [`Stream::load`] |
 //! | Order streams, or put one first | [`Stream::record`], [`Stream::wait_event`], [`Priority`] |
 //! | Work with another CUDA library | [`Device::foreign_stream`], [`Device::foreign_buffer`], [`Stream::with_raw`], [`Batch`] |
 //! | Find races in `unsafe` code | [`DeviceBuilder::check_races`] |
@@ -35,6 +36,7 @@ mod host;
 mod info;
 #[cfg(test)]
 mod injection;
+mod input_file;
 #[doc(hidden)]
 pub mod interposition;
 mod kernel;
@@ -42,6 +44,7 @@ mod layout;
 #[cfg(test)]
 mod made_up;
 mod memory;
+mod model;
 mod order;
 mod pipeline;
 mod race;
@@ -67,6 +70,7 @@ pub use crate::memory::{
     DeviceBuffer, DeviceView, DeviceViewMut, PinnedBuffer, PitchedBuffer, RawRegistration,
     Registered,
 };
+pub use crate::model::{ModelFiles, StoredTensor};
 pub use crate::pipeline::{Chunk, FramePipeline, Pipeline, PipelineSummary};
 pub use crate::race::{CallSite, Race, RaceAccess};
 pub use crate::route::{CopyReport, Route, RouteChoice};
@@ -86,6 +90,10 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/layouts.md")]
 struct LayoutsPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/models.md")]
+struct ModelsPage;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/tracing.md")]

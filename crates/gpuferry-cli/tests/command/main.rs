@@ -2,6 +2,7 @@
 
 mod bench;
 mod files;
+mod load;
 mod refusals;
 mod run;
 mod shell;

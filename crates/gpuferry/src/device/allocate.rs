@@ -126,6 +126,7 @@ impl Device {
         is_writable: bool,
         owner: impl Send + Sync + 'static,
     ) -> Result<RawRegistration> {
+        array.check_is_in_memory()?;
         if array.is_on_device() {
             return Err(Error::invalid("register", "it is device memory; pass host memory"));
         }

@@ -54,6 +54,7 @@ impl Layout<u8> {
     /// address among them, from which the layout counts. It fails if more than 8 axes are left once
     /// all that can be merged are, or if the array is converted or its rows are taken by index.
     pub fn of_raw(array: &RawArray) -> Result<(Self, usize)> {
+        array.check_is_in_memory()?;
         if array.converted.is_some() || array.taken.is_some() {
             return Err(invalid(format_args!(
                 "an array that is converted, or whose rows are taken by index, has no layout; copy it with a Batch"

@@ -9,6 +9,7 @@ use super::bytes::{invalid, too_large};
 use super::row_indices::RowIndices;
 use crate::element::ElementType;
 use crate::error::Result;
+use crate::input_file::InputFile;
 
 /// Where the elements of another library's array lie, for a [`Batch`](crate::Batch).
 ///
@@ -27,6 +28,8 @@ pub struct RawArray {
     /// The type that it holds, of `element_bytes`, and the one that a copy takes it for.
     pub(super) converted: Option<[ElementType; 2]>,
     pub(super) taken: Option<Arc<TakenRows>>,
+    /// With this, its addresses are offsets in the file.
+    file: Option<Arc<InputFile>>,
 }
 
 /// Where the rows of an array from `take_rows` lie.
@@ -55,7 +58,18 @@ impl RawArray {
             is_on_device: false,
             converted,
             taken,
+            file: None,
         }
+    }
+
+    /// The same at an offset in a file.
+    pub(crate) fn in_file(
+        file: Arc<InputFile>,
+        offset: usize,
+        shape: &[usize],
+        element_bytes: usize,
+    ) -> Self {
+        Self { file: Some(file), ..Self::on_host(offset, shape, element_bytes) }
     }
 
     /// The same for device memory.
@@ -115,7 +129,8 @@ impl RawArray {
         index_shape: &[usize],
     ) -> Result<Self> {
         let count = index_shape.iter().fold(1usize, |count, &extent| count.saturating_mul(extent));
-        if self.is_on_device || self.taken.is_some() || self.shape.is_empty() {
+        if self.is_on_device || self.file.is_some() || self.taken.is_some() || self.shape.is_empty()
+        {
             return Err(invalid(format_args!(
                 "rows are taken once, from host memory with at least one axis, and this is {self:?}; give such a table"
             )));
@@ -187,6 +202,21 @@ impl RawArray {
     /// Whether it is in device memory.
     pub fn is_on_device(&self) -> bool {
         self.is_on_device
+    }
+
+    #[inline]
+    pub(crate) fn file(&self) -> Option<&Arc<InputFile>> {
+        self.file.as_ref()
+    }
+
+    /// Refuses an array in a file, whose addresses are not the memory's.
+    #[inline]
+    pub(crate) fn check_is_in_memory(&self) -> Result<()> {
+        self.file.as_ref().map_or(Ok(()), |_| {
+            Err(invalid(format_args!(
+                "a stored tensor can only be the source of a batch's copy to the device; load it first"
+            )))
+        })
     }
 
     pub(crate) fn has_taken_rows(&self) -> bool {

@@ -68,6 +68,7 @@ impl Stream {
 
 impl<'a> Batch<'a> {
     /// Adds a copy to, from or within the device. The shapes and the elements' sizes must be equal.
+    /// The source may be in a file, from [`StoredTensor::array`](crate::StoredTensor::array).
     ///
     /// # Safety
     /// Until the batch has ended or is dropped without running, the source can be read and the

@@ -81,12 +81,14 @@ impl<'a> Transfer<'a> {
         urgency: Urgency,
         resources: Resources<'a>,
     ) -> Self {
+        // A model's tensors follow each other closely, so none needs a ramp of its own.
+        let in_model = Workload::Pipelined { before: 0, after: 0, both_ways: false };
         Self {
+            workload: copy.file().map_or(Workload::Single, |_| in_model),
             workers: resources.engine.free_workers(copy.bytes()),
             copy,
             choice,
             urgency,
-            workload: Workload::Single,
             uses: None,
             tracked: 0,
             resources,

@@ -17,7 +17,7 @@ const LEAST_STAGED_DOWNLOAD: usize = 64 << 10;
 /// For a download that has no others to overlap with. Until the workers are awake, one thread
 /// empties the driver's buffer faster than it does a slot.
 const LEAST_STAGED_LONE_DOWNLOAD: usize = 1 << 20;
-const LEAST_STAGED_LONE_DOWNLOAD_IN_A_SMALL_CACHE: usize = 4 << 20;
+const LEAST_STAGED_LONE_DOWNLOAD_IN_A_SMALL_CACHE: usize = 2 << 20;
 /// The driver would send more in several copies, each of which waits for a preemption point.
 const LEAST_STAGED_URGENT_UPLOAD: usize = 256 << 10;
 
@@ -119,6 +119,9 @@ fn best_strategy(backend: &dyn Backend, copy: &RawCopy, inputs: RouteInputs) -> 
     if copy.bytes() == 0 {
         // There is nothing to wait for, as with pinned memory.
         return Strategy::Queued(Route::Pinned);
+    }
+    if copy.file().is_some() {
+        return for_file(copy);
     }
     if copy.converts() {
         return for_conversion(backend, copy, inputs);
@@ -223,6 +226,15 @@ fn for_pinned(copy: &RawCopy, inputs: RouteInputs) -> Strategy {
         RouteChoice::Auto if suits_engine(copy.block(), NARROW) => Strategy::Queued(Route::Pinned),
         RouteChoice::Auto => for_awkward_pinned(copy.block(), copy.host_side(), inputs),
     }
+}
+
+/// Only the workers can read a file, so no route is forced here.
+#[inline(never)]
+fn for_file(copy: &RawCopy) -> Strategy {
+    if copy.converts_on_device() || copy.pieces(Side::Destination).is_some() {
+        return Strategy::StagedAndRepacked;
+    }
+    by_workers(copy.block(), Side::Source)
 }
 
 /// The driver can't convert, so its route is no choice here.
@@ -359,7 +371,7 @@ mod tests {
             (Upload, BLOCKING, MIB),
             (Upload, urgent, 256 << 10),
             (Download, BLOCKING, MIB),
-            (Download, RouteInputs { cache_is_small: true, ..BLOCKING }, 4 * MIB),
+            (Download, RouteInputs { cache_is_small: true, ..BLOCKING }, 2 * MIB),
             (Download, urgent, 64 << 10),
             (Download, RouteInputs { waiting: Waiting::OnlyIfNeeded, ..BLOCKING }, 64 << 10),
         ] {

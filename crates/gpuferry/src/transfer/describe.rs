@@ -31,7 +31,7 @@ impl RawCopy {
         (span.bytes, span.copy_bytes, span.route) = (self.bytes(), self.bytes(), Some(route));
         let Some(host) = self.direction.host_side() else { return };
         let is_pinned = route == Route::Pinned
-            || self.pieces(host).is_none() && {
+            || self.pieces(host).is_none() && self.file().is_none() && {
                 let addresses = self.host_span();
                 backend.host_kind(addresses.start, addresses.len()) == HostKind::Pinned
             };

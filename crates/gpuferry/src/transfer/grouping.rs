@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::raw_copy::RawCopy;
 use crate::backend::{Backend, Direction, HostKind};
 use crate::error::Result;
+use crate::input_file::InputFile;
 use crate::layout::{Block, Pairing, Pieces, RawArray, Side};
 use crate::memory::{DeviceBuffer, DevicePool};
 
@@ -23,6 +24,9 @@ static PADDING: [u8; 256] = [0; 256];
 /// A new buffer, and where in it an array lies.
 pub(crate) type Place = (Arc<DeviceBuffer<u8>>, usize);
 
+/// `None` for a source in memory.
+type SourceFile<'a> = Option<&'a Arc<InputFile>>;
+
 /// One copy. Most are flat, and thousands of those should take little memory.
 pub(crate) enum Pair {
     Flat {
@@ -32,12 +36,24 @@ pub(crate) enum Pair {
     Shaped(Box<Pairing>),
     /// Rows by their indices, and the span of the destination.
     Rows(Box<(RawCopy, Range<usize>)>),
+    /// An upload whose source addresses are offsets in the file.
+    FromFile(Arc<InputFile>, Box<Pair>),
 }
 
 impl Pair {
     /// `None` if there is nothing to copy.
     #[inline]
     pub(crate) fn new(source: &RawArray, destination: &RawArray) -> Result<Option<Self>> {
+        destination.check_is_in_memory()?;
+        let pair = Self::of_addresses(source, destination)?;
+        Ok(match source.file() {
+            Some(file) => pair.map(|pair| Self::FromFile(file.clone(), Box::new(pair))),
+            None => pair,
+        })
+    }
+
+    #[inline]
+    fn of_addresses(source: &RawArray, destination: &RawArray) -> Result<Option<Self>> {
         if let (Some(from), Some(to)) = (source.as_run(), destination.as_run())
             && (source.shape(), from.len()) == (destination.shape(), to.len())
         {
@@ -60,18 +76,31 @@ impl Pair {
         }))
     }
 
+    /// Its addresses, its size and its source's file, if neither side has gaps.
+    #[inline]
+    fn as_flat(&self) -> Option<([usize; 2], usize, SourceFile<'_>)> {
+        match self {
+            &Self::Flat { addresses, bytes } => Some((addresses, bytes, None)),
+            Self::FromFile(file, pair) => {
+                pair.as_flat().map(|(at, bytes, _)| (at, bytes, Some(file)))
+            }
+            _ => None,
+        }
+    }
+
     fn destination_span(&self) -> Range<usize> {
         match self {
             &Self::Flat { addresses: [_, start], bytes } => start..start + bytes,
             Self::Shaped(pairing) => pairing.spans[1].clone(),
             Self::Rows(rows) => rows.1.clone(),
+            Self::FromFile(_, pair) => pair.destination_span(),
         }
     }
 
     fn for_each_part(
         &self,
         direction: Direction,
-        visit: &mut impl FnMut(RawCopy) -> Result<()>,
+        visit: &mut dyn FnMut(RawCopy) -> Result<()>,
     ) -> Result<()> {
         let most = Copies::LARGEST_PART;
         let parts = |bytes: usize| (0..bytes).step_by(most).map(move |at| at..bytes.min(at + most));
@@ -83,6 +112,9 @@ impl Pair {
             Self::Shaped(pairing) => pairing
                 .for_each_block(most, &mut |block| visit(RawCopy::of_block(direction, *block))),
             Self::Rows(rows) => parts(rows.0.bytes()).try_for_each(|part| visit(rows.0.part(part))),
+            Self::FromFile(file, pair) => {
+                pair.for_each_part(direction, &mut |part| visit(part.reading(file)))
+            }
         }
     }
 }
@@ -158,7 +190,7 @@ impl Copies {
         for (source, address) in members {
             let direction =
                 if source.is_on_device() { Direction::OnDevice } else { Direction::Upload };
-            let pair = match source.as_run() {
+            let pair = match source.as_run().filter(|_| source.file().is_none()) {
                 Some(run) => Some(Pair::Flat { addresses: [run.start, address], bytes: run.len() }),
                 None => Pair::new(source, &source.packed_on_device(address))?,
             };
@@ -185,7 +217,7 @@ impl Copies {
                     Some(block) => pieces.push_source(&block.converting_on(Side::Source)),
                     None => return Ok(()),
                 },
-                Pair::Rows(_) => return Ok(()),
+                Pair::Rows(_) | Pair::FromFile(..) => return Ok(()),
             }
             let padding = pieces.bytes().wrapping_neg() % PADDING.len();
             pieces.push(PADDING.as_ptr().expose_provenance(), padding);
@@ -213,7 +245,7 @@ impl Copies {
         let (mut is_overwritten, mut overlaps) = (vec![false; order.len()], false);
         for (&earlier, &later) in order.iter().zip(&order[1..]) {
             is_overwritten[earlier] =
-                span(earlier) == span(later) && matches!(self.pairs[later].1, Pair::Flat { .. });
+                span(earlier) == span(later) && self.pairs[later].1.as_flat().is_some();
             overlaps |= !is_overwritten[earlier] && span(later).start < span(earlier).end;
         }
         let mut is_overwritten = is_overwritten.into_iter();
@@ -229,33 +261,50 @@ impl Copies {
         visit: &mut impl FnMut(RawCopy) -> Result<()>,
     ) -> Result<()> {
         self.groups.iter().cloned().try_for_each(&mut *visit)?;
-        let small = |pair: &Pair| match *pair {
-            Pair::Flat { addresses, bytes } if bytes < LEAST_ALONE_IN_PLACE => {
-                Some((addresses, bytes))
-            }
-            _ => None,
-        };
+        let is_small =
+            |pair: &Pair| pair.as_flat().is_some_and(|(_, bytes, _)| bytes < LEAST_ALONE_IN_PLACE);
         let mut counts = [0; 3];
         for (direction, pair) in self.pairs.iter().filter(|_| !keep_order) {
-            counts[*direction as usize] += usize::from(small(pair).is_some());
+            counts[*direction as usize] += usize::from(is_small(pair));
         }
-        let mut gathered: [[Pieces; 2]; 3] = Default::default();
+        let mut gathered: [Gathered<'_>; 3] = Default::default();
         for &(direction, ref pair) in &self.pairs {
-            let (left, sides) =
+            let (left, group) =
                 (&mut counts[direction as usize], &mut gathered[direction as usize]);
-            let gathers = *left >= FEWEST_GATHERED || sides[0].bytes() > 0;
-            let Some((addresses, bytes)) = small(pair).filter(|_| gathers) else {
+            let gathers = is_small(pair) && (*left >= FEWEST_GATHERED || group.bytes() > 0);
+            let Some((addresses, bytes, file)) = pair.as_flat().filter(|_| gathers) else {
                 pair.for_each_part(direction, visit)?;
                 continue;
             };
-            sides.iter_mut().zip(addresses).for_each(|(side, at)| side.push(at, bytes));
-            *left -= 1;
-            let bytes = sides[0].bytes();
-            if *left == 0 || bytes >= LARGEST_GROUP {
-                let sides = std::mem::take(sides).map(Some);
-                visit(RawCopy::of_pieces(direction, sides, [0; 2], bytes))?;
+            if group.bytes() > 0 && group.file != file {
+                visit(group.take(direction))?;
+            }
+            group.sides.iter_mut().zip(addresses).for_each(|(side, at)| side.push(at, bytes));
+            (group.file, *left) = (file, *left - 1);
+            if *left == 0 || group.bytes() >= LARGEST_GROUP {
+                visit(group.take(direction))?;
             }
         }
         Ok(())
+    }
+}
+
+/// Small copies of one direction, whose sources are all in memory or all in one file.
+#[derive(Default)]
+struct Gathered<'a> {
+    sides: [Pieces; 2],
+    file: SourceFile<'a>,
+}
+
+impl Gathered<'_> {
+    fn bytes(&self) -> usize {
+        self.sides[0].bytes()
+    }
+
+    /// Leaves it empty.
+    fn take(&mut self, direction: Direction) -> RawCopy {
+        let (bytes, Self { sides, file }) = (self.bytes(), std::mem::take(self));
+        let copy = RawCopy::of_pieces(direction, sides.map(Some), [0; 2], bytes);
+        file.into_iter().fold(copy, RawCopy::reading)
     }
 }

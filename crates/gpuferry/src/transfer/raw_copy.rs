@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::endpoint::Endpoint;
 use crate::backend::Direction;
 use crate::error::{Result, check_lengths};
+use crate::input_file::InputFile;
 use crate::layout::{Block, Conversion, Pieces, Side};
 
 /// With less than this on the device, the host converts whichever type is wider. A kernel's launch
@@ -20,6 +21,8 @@ pub(crate) struct RawCopy {
     block: Block,
     /// By [`Side`].
     pieces: [Option<Arc<Pieces>>; 2],
+    /// With this, it is an upload whose source addresses are offsets in the file.
+    file: Option<Arc<InputFile>>,
     /// The block's bytes that this copy moves. Offsets in the methods count from its start.
     range: Range<usize>,
 }
@@ -36,6 +39,7 @@ impl RawCopy {
             direction,
             block: Block::flat(source.address, destination.address, source.span.len()),
             pieces: [source.pieces().cloned(), destination.pieces().cloned()],
+            file: None,
             range: 0..0,
         };
         if source.converted.is_some() || destination.converted.is_some() {
@@ -53,14 +57,16 @@ impl RawCopy {
 
     /// The same from a block that is valid.
     pub(crate) fn of_block(direction: Direction, block: Block) -> Self {
-        let mut copy = Self { direction, block, pieces: [None, None], range: 0..block.bytes() };
+        let mut copy =
+            Self { direction, block, pieces: [None, None], file: None, range: 0..block.bytes() };
         copy.settle();
         copy
     }
 
     /// The same from a block in which the host's side stands for these pieces.
     pub(super) fn of_host_pieces(direction: Direction, block: Block, on_host: Pieces) -> Self {
-        let mut copy = Self { direction, block, pieces: [None, None], range: 0..block.bytes() };
+        let mut copy =
+            Self { direction, block, pieces: [None, None], file: None, range: 0..block.bytes() };
         copy.pieces[copy.host_side() as usize] = Some(Arc::new(on_host));
         copy.settle();
         copy
@@ -75,7 +81,18 @@ impl RawCopy {
     ) -> Self {
         let (block, pieces) =
             (Block::flat(source, destination, bytes), pieces.map(|p| p.map(Arc::new)));
-        Self { direction, block, pieces, range: 0..bytes }
+        Self { direction, block, pieces, file: None, range: 0..bytes }
+    }
+
+    /// The same upload, with its source in a file.
+    pub(super) fn reading(self, file: &Arc<InputFile>) -> Self {
+        debug_assert_eq!(self.direction, Direction::Upload);
+        Self { file: Some(file.clone()), ..self }
+    }
+
+    #[inline]
+    pub(super) fn file(&self) -> Option<&InputFile> {
+        self.file.as_deref()
     }
 
     /// Chooses its order, and where a small one converts.
@@ -156,11 +173,11 @@ impl RawCopy {
         self.block.axes.is_empty() && !self.has_pieces()
     }
 
-    /// The address of the first byte on the host, if the others follow it.
+    /// The address of the first byte in the host's memory, if the others follow it.
     pub(super) fn flat_host_address(&self) -> Option<usize> {
         let host = self.block.alone(self.host_side());
         let skipped = host.stored_bytes(self.host_side(), self.range.start);
-        (host.axes.is_empty() && self.pieces(self.host_side()).is_none())
+        (host.axes.is_empty() && self.pieces(self.host_side()).is_none() && self.file.is_none())
             .then(|| host.address(self.host_side()).wrapping_add(skipped))
     }
 
@@ -209,7 +226,8 @@ impl RawCopy {
         let block = self.block.packed(replaced, address.wrapping_sub(range.start)).merged();
         let (mut pieces, kept) = ([None, None], replaced.other() as usize);
         pieces[kept] = self.pieces[kept].clone();
-        Self { direction: self.direction, block, pieces, range }
+        let file = self.file.clone().filter(|_| replaced == Side::Destination);
+        Self { direction: self.direction, block, pieces, file, range }
     }
 
     /// Visits the blocks that make up a range of the bytes. None is empty. A side with pieces that
@@ -273,14 +291,15 @@ impl RawCopy {
         }))
     }
 
-    /// A plain copy of one byte of the source to a place that the whole copy will write. `None` if
-    /// it writes nothing.
+    /// A plain copy of one byte to a place that the whole copy will write. `None` if it writes nothing.
     pub(crate) fn one_byte(&self) -> Option<Block> {
         let [source, destination] = [Side::Source, Side::Destination].map(|side| {
             let alone = self.stage(side.other(), 0..self.bytes(), 0);
             alone.for_each_block(0..self.bytes(), &mut |block| Err(block.address(side))).err()
         });
-        Some(Block::flat(source?, destination?, 1))
+        static ANY_BYTE: u8 = 0;
+        let in_place_of_file = self.file().map(|_| (&raw const ANY_BYTE).expose_provenance());
+        Some(Block::flat(in_place_of_file.or(source)?, destination?, 1))
     }
 
     /// Like `for_each_block`, for one thread's portion of a host copy. Portions that tile the range of

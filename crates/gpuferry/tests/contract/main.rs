@@ -17,6 +17,8 @@ mod indexed_rows;
 mod kernels;
 mod layouts;
 mod memory;
+mod model_files;
+mod models;
 mod modules;
 mod ordering;
 mod pipelines;
@@ -29,6 +31,7 @@ mod races;
 mod raw;
 mod registration;
 mod rig;
+mod saved_model;
 mod shaped_order;
 mod shaped_pipelines;
 mod soak;
@@ -63,6 +66,7 @@ fn main() {
         ("futures", futures::CASES),
         ("handover", handover::CASES),
         ("indexed_rows", indexed_rows::CASES),
+        ("models", models::CASES),
         ("ordering", ordering::CASES),
         ("pipelines", pipelines::CASES),
         ("priorities", priorities::CASES),
@@ -80,6 +84,7 @@ fn main() {
         ("faults", faults::CASES),
         ("kernels", kernels::CASES),
         ("layouts", layouts::CASES),
+        ("model_files", model_files::CASES),
         ("memory", memory::CASES),
         ("process", process::CASES),
         ("programs", programs::CASES),

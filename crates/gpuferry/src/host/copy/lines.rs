@@ -23,7 +23,12 @@ pub(crate) fn can_demote() -> bool {
 /// last-level one. A device reads it three times as fast from there.
 #[inline(always)]
 pub(super) fn demote_behind(address: *const u8) {
-    let _line = address.wrapping_sub(DEMOTION_LAG);
+    demote(address.wrapping_sub(DEMOTION_LAG));
+}
+
+/// The same for the line at this address.
+#[inline(always)]
+pub(super) fn demote(_line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: it is a hint, like a prefetch. Processors that lack it take it for a `nop`.
     unsafe {

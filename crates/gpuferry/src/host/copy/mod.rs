@@ -4,6 +4,7 @@ mod blocks;
 mod casts;
 mod converter;
 mod float_mode;
+mod from_file;
 mod lines;
 mod pack;
 mod rows;
@@ -14,6 +15,7 @@ mod stores;
 mod vectors;
 
 pub(crate) use self::blocks::block;
+pub(crate) use self::from_file::read_block;
 pub(crate) use self::lines::{LINE, can_demote};
 pub(crate) use self::scattered::runs;
 pub(crate) use self::stores::StorePolicy;

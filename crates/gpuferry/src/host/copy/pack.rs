@@ -9,6 +9,7 @@ impl RawArray {
     /// Copies its elements into `packed`, in row-major order and native byte order, on this thread.
     /// The array has to lie within `memory`. It may be converted, but not from `take_rows`.
     pub fn pack(&self, memory: &[u8], packed: &mut [u8]) -> Result<()> {
+        self.check_is_in_memory()?;
         check_lengths(self.bytes(), packed.len())?;
         if self.has_taken_rows() {
             return Err(Error::invalid(

@@ -41,10 +41,9 @@ impl Engine {
             let dma =
                 || queue.run(&[], |_, _| unsafe { enqueue(queue, &stage, Route::Staged, urgency) });
             if copy.direction == Direction::Upload {
-                copy_on_host();
-                dma()
+                copy_on_host().and_then(|()| dma())
             } else {
-                dma().map(|()| copy_on_host())
+                dma().and_then(|()| copy_on_host())
             }
         })
     }

@@ -71,12 +71,9 @@ impl Slice {
     /// Returns whether the running step has ended, and moves on to the next if so.
     pub(super) fn poll(&mut self) -> bool {
         let outcome = match &self.running {
-            Some(Running::OnHost(task)) if task.has_ended() => {
-                self.trace_host_copy(task);
-                Some(Ok(()))
-            }
+            Some(Running::OnHost(task)) => task.outcome().inspect(|_| self.trace_host_copy(task)),
             Some(Running::OnDevice(fence)) => fence.outcome(),
-            _ => None,
+            None => None,
         };
         let Some(outcome) = outcome else { return false };
         (self.running, self.steps) = (None, &self.steps[1..]);

@@ -189,8 +189,7 @@ fn choose_stores(
                 && before.saturating_add(rest) > LONGEST_UNTUNED_UPLOAD;
             let tuned = if is_tuned { rest.saturating_sub(UNTUNED_TAIL) } else { 0 };
             // Workers that copy both ways have no time to spare, and their downloads push the lines out.
-            let are_busy = matches!(workload, Workload::Pipelined { both_ways: true, .. })
-                && !slots.cache_is_small;
+            let are_busy = matches!(workload, Workload::Pipelined { both_ways: true, .. });
             let demotes = slots.can_demote
                 && threads >= FEWEST_FOR_DEMOTED
                 && copy.block().alone(copy.host_side()).run >= NARROWEST_DEMOTED_ROW

@@ -1,0 +1,179 @@
+//! The header of one safetensors file. The crate `safetensors` knows its entries. Its own checks
+//! name no tensor, and need the whole file in memory.
+#![forbid(unsafe_code)]
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+use std::sync::Arc;
+
+use safetensors::tensor::TensorInfo;
+use serde::Deserializer;
+use serde::de::{MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::other_formats;
+use super::tensor::StoredTensor;
+use crate::error::{Error, Result, quoted};
+use crate::input_file::InputFile;
+
+/// The format's own limit. It serves for an index too.
+pub(super) const LARGEST_HEADER: usize = 100_000_000;
+/// The header's length comes first, in this many bytes.
+const PREFIX_BYTES: usize = 8;
+/// NumPy's limit.
+const MOST_AXES: usize = 64;
+const DAMAGED: &str = "the file is damaged, so get it again";
+const CUT_SHORT: &str = "the file is cut short, so download or save it again";
+
+pub(super) struct Header {
+    /// In the order of their bytes.
+    pub(super) tensors: Vec<StoredTensor>,
+    pub(super) metadata: BTreeMap<String, String>,
+}
+
+impl Header {
+    pub(super) fn read(file: InputFile) -> Result<Self> {
+        let (json, file) = (read_json(&file)?, Arc::new(file));
+        let refuse =
+            |tensor: Option<&str>, problem: String| Error::in_file(&file.path, tensor, problem);
+        let (start, mut metadata) = (PREFIX_BYTES + json.len(), BTreeMap::new());
+        let entries = entries_of(&json).map_err(|error| {
+            refuse(None, format!("its header is no JSON object ({}); {DAMAGED}", brief(&error)))
+        })?;
+        let (mut names, mut infos) = (HashSet::new(), Vec::new());
+        for (name, entry) in &entries {
+            if !names.insert(name) {
+                return Err(refuse(Some(name), format!("the header lists it twice; {DAMAGED}")));
+            } else if name == "__metadata__" {
+                let read: Option<_> = serde_json::from_str(entry.get()).map_err(|error| {
+                    refuse(
+                        None,
+                        format!(
+                            "its metadata is no object of strings ({}); {DAMAGED}",
+                            brief(&error)
+                        ),
+                    )
+                })?;
+                metadata = read.unwrap_or_default();
+            } else {
+                let info = check_entry(entry, file.bytes - start);
+                infos.push((name, info.map_err(|problem| refuse(Some(name), problem))?));
+            }
+        }
+        infos.sort_by_key(|(_, info)| info.data_offsets);
+        let mut with_bytes =
+            infos.iter().filter(|(_, info)| info.data_offsets.0 < info.data_offsets.1).peekable();
+        while let (Some((earlier, first)), Some((name, second))) =
+            (with_bytes.next(), with_bytes.peek())
+        {
+            let ((_, end), (begin, _)) = (first.data_offsets, second.data_offsets);
+            if begin < end {
+                let problem = format!(
+                    "it begins at offset {begin}, and overlaps {}, which ends at {end}; {DAMAGED}",
+                    quoted(earlier)
+                );
+                return Err(refuse(Some(name), problem));
+            }
+        }
+        let tensor = |(name, info): (&String, TensorInfo)| {
+            StoredTensor::new(
+                name,
+                file.clone(),
+                start + info.data_offsets.0,
+                info.dtype,
+                info.shape,
+            )
+        };
+        Ok(Self { tensors: infos.into_iter().map(tensor).collect(), metadata })
+    }
+}
+
+fn read_json(file: &InputFile) -> Result<Vec<u8>> {
+    let start =
+        &mut [0; other_formats::SIGNATURE_BYTES][..file.bytes.min(other_formats::SIGNATURE_BYTES)];
+    file.read(0, start)?;
+    let len = start.first_chunk().map(|&prefix| u64::from_le_bytes(prefix) as usize);
+    let problem = match len {
+        None => format!("it has only {} bytes; {CUT_SHORT}", file.bytes),
+        Some(len) if len > LARGEST_HEADER => format!(
+            "its header would have {len} bytes, and the limit is 100 MB; check that it is a safetensors file"
+        ),
+        Some(len) if len > file.bytes - PREFIX_BYTES => format!(
+            "its header has {len} bytes, and the whole file only {}; {CUT_SHORT}",
+            file.bytes
+        ),
+        Some(len) => {
+            let mut json = vec![0; len];
+            return file.read(PREFIX_BYTES, &mut json).map(|()| json);
+        }
+    };
+    // Only now, since a header's length may look like a short signature.
+    let problem = other_formats::recognise(start).map_or(problem, String::from);
+    Err(Error::in_file(&file.path, None, problem))
+}
+
+/// An entry that agrees with itself and lies within the file's `data_bytes`, or else its problem.
+fn check_entry(entry: &RawValue, data_bytes: usize) -> Result<TensorInfo, String> {
+    let info: TensorInfo = serde_json::from_str(entry.get()).map_err(|error| {
+        let fields =
+            serde_json::from_str::<BTreeMap<&str, &RawValue>>(entry.get()).unwrap_or_default();
+        let dtype =
+            fields.get("dtype").and_then(|dtype| serde_json::from_str::<String>(dtype.get()).ok());
+        match dtype.filter(|dtype| {
+            serde_json::from_value::<safetensors::Dtype>(dtype.as_str().into()).is_err()
+        }) {
+            Some(dtype) => format!(
+                "its type {} is unknown; save it as another, or update gpuferry",
+                quoted(&dtype)
+            ),
+            None => format!("its entry is not valid ({}); {DAMAGED}", brief(&error)),
+        }
+    })?;
+    let (TensorInfo { dtype, shape, .. }, (begin, end)) = (&info, info.data_offsets);
+    if shape.len() > MOST_AXES {
+        return Err(format!(
+            "it has {} axes, and the limit is {MOST_AXES}; save it with fewer",
+            shape.len()
+        ));
+    }
+    // An empty tensor's strides have to fit too.
+    let bits =
+        shape.iter().try_fold(dtype.bitsize(), |bits, &extent| bits.checked_mul(extent.max(1)));
+    let bits = bits.ok_or_else(|| format!("its shape {shape:?} overflows; {DAMAGED}"))?;
+    let bits = if shape.contains(&0) { 0 } else { bits };
+    if !bits.is_multiple_of(8) || end.checked_sub(begin) != Some(bits / 8) {
+        return Err(format!(
+            "shape {shape:?} of {dtype} takes {} bytes, and its offsets are {begin} and {end}; {DAMAGED}",
+            bits as f64 / 8.0
+        ));
+    } else if end > data_bytes {
+        return Err(format!(
+            "it ends at offset {end}, and the data has {data_bytes} bytes; {CUT_SHORT}"
+        ));
+    }
+    Ok(info)
+}
+
+/// Those of a JSON object, unparsed. A map would hide a name that comes twice.
+fn entries_of(json: &[u8]) -> serde_json::Result<Vec<(String, &RawValue)>> {
+    struct Entries;
+    impl<'de> Visitor<'de> for Entries {
+        type Value = Vec<(String, &'de RawValue)>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("an object")
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+            std::iter::from_fn(|| map.next_entry().transpose()).collect()
+        }
+    }
+    let mut parser = serde_json::Deserializer::from_slice(json);
+    let entries = parser.deserialize_map(Entries)?;
+    parser.end().map(|()| entries)
+}
+
+/// The parser's messages may repeat any amount of the file.
+pub(super) fn brief(error: &serde_json::Error) -> String {
+    error.to_string().chars().filter(|each| !each.is_control()).take(200).collect()
+}
