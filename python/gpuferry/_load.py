@@ -49,7 +49,7 @@ def load(
     """
     if not isinstance(path, str | bytes | os.PathLike):
         raise ArgumentError(f"path is of type {type(path).__name__}; give a file's or a folder's")
-    model, indices = ModelFiles(os.fsdecode(path)), _indices(keys)
+    model, indices = ModelFiles(os.path.expanduser(os.fsdecode(path))), _indices(keys)
     if out is not None:
         return _load_into(model, indices, dtype, out, using, device, progress)
     library = _libraries.choose(using, device)
@@ -74,7 +74,7 @@ def _load_into(
     device: Any,
     progress: bool,
 ) -> dict[str, Any]:
-    arrays = _arrays_in(out, indices)
+    arrays = _arrays_in(out, indices, set(model.names()))
     places, streams = _places(arrays, using, device)
     if indices is None:
         stored = [name for name in model.names() if name in arrays]
@@ -84,6 +84,11 @@ def _load_into(
         indices = dict.fromkeys(stored + others)
     sources = _sources(model, indices, dtype, lambda _: None, False)
     for name, source in zip(indices, sources, strict=True):
+        if (held := places[name].dtype) != source.dtype and held.isnative:
+            raise ArrayTypeError(
+                f"out[{name!r}] holds {held} but gets {source.dtype}; to convert only some types, "
+                'give dtype as a mapping, such as {"float32": "float16"}'
+            )
         _arrays.check_fit(source, places[name], f"out[{name!r}]")
     by_name = dict(zip(indices, sources, strict=True))
     with _progress(sources, progress) as steps:
@@ -120,25 +125,26 @@ def _sources(
             sources.append(source if conversion.is_plain else conversion.of(source))
             check(sources[-1])
         except (ArgumentError, ArrayTypeError) as error:
-            if not isinstance(error, KeyError):
+            # The library's own messages name the tensor.
+            if not isinstance(error, KeyError) and not str(error).startswith("tensor: "):
                 error.args = (f"tensor {name!r}: {error}",)
             raise
     return sources
 
 
-def _arrays_in(out: Any, names: Iterable[str] | None) -> dict[str, Any]:
+def _arrays_in(out: Any, names: Iterable[str] | None, stored: set[str]) -> dict[str, Any]:
     """Those with these names, or all. A `state_dict` may hold other values too."""
+    remedy = "give each array by its tensor's name, as model.state_dict() does"
     if not isinstance(out, Mapping):
-        raise ArgumentError(
-            f"out is of type {type(out).__name__}; give arrays by name, as model.state_dict() does"
-        )
+        raise ArgumentError(f"out is of type {type(out).__name__}; {remedy}")
+    arrays = {}
     for name in out if names is None else names:
-        is_array = _arrays.is_array(out.get(name))
-        if not isinstance(name, str) or not (is_array or names is None):
-            raise ArgumentError(f"out has no array by the name {name!r}; give one for each tensor")
-    return {
-        name: out[name] for name in (out if names is None else names) if _arrays.is_array(out[name])
-    }
+        value = out.get(name)
+        if isinstance(name, str) and _arrays.is_array(value):
+            arrays[name] = value
+        elif names is not None or name in stored or _pytree.flatten(value, "out")[0]:
+            raise ArgumentError(f"out has no array by the name {name!r}; {remedy}")
+    return arrays
 
 
 def _places(

@@ -1,6 +1,6 @@
 """Describes a model's tensors, or parts of them, as the sources of uploads."""
 
-import operator
+import numbers
 from typing import Any
 
 from gpuferry import _dtypes
@@ -50,12 +50,13 @@ def _cuts(index: Any, shape: list[int]) -> list[tuple[int, int, int | None]]:
 
 
 def _cut(part: Any, extent: int) -> tuple[int, int, int | None]:
+    is_integer = isinstance(part, numbers.Integral) and not isinstance(part, bool)
     try:
         if isinstance(part, slice):
             start, end, step = part.indices(extent)
             if step > 0:
                 return start, max(start, end), min(step, max(extent, 1))
-        elif not isinstance(part, bool) and -extent <= (at := operator.index(part)) < extent:
+        elif is_integer and -extent <= (at := int(part)) < extent:
             return at % extent, at % extent + 1, None
     except (TypeError, ValueError):
         pass

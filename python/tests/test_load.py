@@ -43,7 +43,8 @@ def test_each_library_gets_every_tensor(tensors, path, using):
     assert_holds(load(path, using=using), tensors, by_its_library)
 
 
-def test_a_file_a_folder_and_shards_load_alike(tensors, path, tmp_path):
+def test_a_file_a_folder_and_shards_load_alike(tensors, path, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     (folder := tmp_path / "shards").mkdir()
     shards = {name: f"{at % 3}.safetensors" for at, name in enumerate(tensors)}
     for shard in set(shards.values()):
@@ -53,7 +54,7 @@ def test_a_file_a_folder_and_shards_load_alike(tensors, path, tmp_path):
     (index := folder / "model.safetensors.index.json").write_text(
         json.dumps({"weight_map": shards})
     )
-    for each in path, str(tmp_path), os.fsencode(folder), index:
+    for each in path, str(tmp_path), os.fsencode(folder), index, "~/shards":
         assert_holds(load(each), tensors)
 
 
@@ -148,14 +149,17 @@ def test_mistakes_are_refused_before_anything_is_written(path):
         (ValueError, "700 is no index", {"keys": {name: 700}}),
         (ValueError, "no index", {"keys": {name: [0, 1]}}),
         (ValueError, "each axis", {"keys": {name: (0, 0, 0)}}),
+        (ValueError, "no index", {"keys": {name: np.array([1])}}),
         (ValueError, "state_dict", {"out": [scalar]}),
+        (ValueError, "name 'model'", {"out": {"model": {"scalar": scalar}}}),
+        (ValueError, "name 'scalar'", {"out": {"scalar": None}}),
         (
             ValueError,
             "no array by the name 'empty'",
             {"out": {"scalar": scalar}, "keys": ["empty"]},
         ),
         (ValueError, r"weight.*\(700, 900\)", {"out": {"scalar": scalar, name: wrong}}),
-        (TypeError, "scalar.*int16", {"out": {"scalar": scalar}, "dtype": "f4"}),
+        (TypeError, "scalar.*int16.*mapping", {"out": {"scalar": scalar}, "dtype": "f4"}),
         (TypeError, "tensor.*complex64", {"dtype": "c8"}),
     ]:
         with pytest.raises(error, match=text) as raised:

@@ -17,6 +17,8 @@ const STEP_BYTES: usize = 256 << 20;
 const LEAST_LINK_BOUND: f64 = 0.75;
 /// Disks are so much slower than memory that this share of the bytes sets the rate.
 const LEAST_DISK_BOUND: f64 = 0.05;
+/// Up to this much from the disk may be the program's own code.
+const PROGRAM_BYTES: usize = 16 << 20;
 
 pub fn run(device: &Device, path: &Path, is_traced: bool) -> Result<Report> {
     let (stream, read_before) = (device.stream()?, bytes_read_from_disks());
@@ -40,7 +42,7 @@ pub fn run(device: &Device, path: &Path, is_traced: bool) -> Result<Report> {
     // Any trace measures the link.
     let trace = recording.map_or_else(|| device.start_trace("link"), Ok)?.finish()?;
     let (rate, link) = (gigabytes_per_second(bytes, time), trace.machine.link.upload_rate() / 1e9);
-    let (limit, reason) = limit(from_disk as f64 / bytes.max(1) as f64, rate / link);
+    let (limit, reason) = limit(bytes, from_disk, rate / link);
     let mut report = Report::titled("Loading", device);
     report.paragraph(format!(
         "{} tensors, {}, in {:.1} ms: {rate:.1} GB/s, where the link carries {link:.1}\nLimit: {limit}. {reason}",
@@ -59,10 +61,10 @@ pub fn run(device: &Device, path: &Path, is_traced: bool) -> Result<Report> {
     Ok(report)
 }
 
-fn limit(share_from_disk: f64, share_of_link: f64) -> (&'static str, &'static str) {
+fn limit(bytes: usize, from_disk: usize, share_of_link: f64) -> (&'static str, &'static str) {
     if share_of_link >= LEAST_LINK_BOUND {
         ("link", "Only a narrower type would load faster.")
-    } else if share_from_disk >= LEAST_DISK_BOUND {
+    } else if from_disk > PROGRAM_BYTES && from_disk as f64 >= LEAST_DISK_BOUND * bytes as f64 {
         ("disk", "The files were not in the page cache. A second load is faster if they fit there.")
     } else {
         (
@@ -94,7 +96,15 @@ mod tests {
 
     #[test]
     fn the_limit_follows_the_rate_and_the_disks_share() {
-        let limits = [(1.0, 0.9), (0.5, 0.1), (0.01, 0.4)].map(|(disk, link)| limit(disk, link).0);
-        assert_eq!(limits, ["link", "disk", "host"]);
+        let cases = [
+            (1 << 30, 1 << 30, 0.9),
+            (1 << 30, 1 << 29, 0.1),
+            (1 << 30, 1 << 25, 0.4),
+            (320, 1 << 20, 0.0),
+        ];
+        assert_eq!(
+            cases.map(|(bytes, disk, link)| limit(bytes, disk, link).0),
+            ["link", "disk", "host", "host"]
+        );
     }
 }

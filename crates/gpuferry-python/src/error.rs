@@ -77,7 +77,9 @@ impl From<Error> for Failure {
             ),
             Error::InvalidModelFile { .. } => Self::Named("ModelFileError", message),
             Error::NoSuchTensor { .. } => Self::Named("MissingTensorError", message),
-            Error::Io { error, .. } | Error::Unreadable { error, .. } => PyOSError::new_err((error.raw_os_error(), message)).into(),
+            Error::Io { error, .. } | Error::Unreadable { error, .. } => {
+                PyOSError::new_err((error.raw_os_error(), message)).into()
+            }
             Error::Forked { .. } => forked(),
             Error::DeviceLost { .. } | Error::Race(_) => Self::Named("DeviceLostError", message),
             _ => Self::Named("DeviceError", message),

@@ -192,7 +192,7 @@ pub enum Error {
     Io { path: PathBuf, error: Arc<std::io::Error> },
 
     /// A file could not be opened or read.
-    #[error("can't read {}: {error}; check its name, its permissions and its disk", .path.display())]
+    #[error("can't read {}: {error}; {}", .path.display(), remedy_for(.error))]
     #[non_exhaustive]
     Unreadable { path: PathBuf, error: Arc<std::io::Error> },
 
@@ -291,6 +291,15 @@ pub(crate) fn quoted(text: &str) -> String {
     match text.char_indices().nth(MOST_SHOWN) {
         Some((end, _)) => format!("{:?}…", &text[..end]),
         None => format!("{text:?}"),
+    }
+}
+
+fn remedy_for(error: &std::io::Error) -> &'static str {
+    match error.raw_os_error() {
+        Some(libc::EMFILE) => {
+            "each shard of a model stays open, so raise the limit with `ulimit -n`"
+        }
+        _ => "check its name, its permissions and its disk",
     }
 }
 

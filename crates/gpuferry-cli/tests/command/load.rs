@@ -29,6 +29,16 @@ fn it_refuses_other_files_and_overwrites_none_of_the_models() {
     let shell = with_model();
     shell.write("pointer.safetensors", b"version https://git-lfs.github.com/spec/v1\n");
     shell.refuses("", "load pointer.safetensors", 1, &["pointer.safetensors", "git lfs pull"]);
+    let shards = Vec::from_iter((0..300).map(|at| format!(r#""{at}": "{at}.shard""#)));
+    shell.write("index.json", format!(r#"{{"weight_map": {{{}}}}}"#, shards.join(",")).as_bytes());
+    for at in 0..300 {
+        let header = format!(r#"{{"{at}":{{"dtype":"U8","shape":[0],"data_offsets":[0,0]}}}}"#);
+        shell.write(
+            &format!("{at}.shard"),
+            &[&header.len().to_le_bytes(), header.as_bytes()].concat(),
+        );
+    }
+    shell.refuses("ulimit -n 256;", "load index.json", 1, &[".shard", "ulimit -n"]);
     shell.refuses("", "load missing", 1, &["can't read missing"]);
     shell.refuses("", "load . --trace model.safetensors", 1, &["would overwrite"]);
 }

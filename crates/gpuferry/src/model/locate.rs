@@ -31,6 +31,7 @@ fn snapshot_of(folder: &Path) -> Result<PathBuf> {
     let revisions = names_in(&snapshots)?;
     match (revisions.iter().find(|&name| name == main.trim()), &revisions[..]) {
         (Some(revision), _) | (None, [revision]) => Ok(snapshots.join(revision)),
+        (None, []) => Err(Error::in_file(&snapshots, None, "it is empty; download the model")),
         _ => {
             let problem = format!(
                 "it has {} revisions, and none is the main one; name the folder of one",

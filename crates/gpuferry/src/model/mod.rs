@@ -72,7 +72,10 @@ impl ModelFiles {
         found.ok_or_else(|| {
             let mut names = self.tensors.iter().map(StoredTensor::name);
             // Models are often saved with a prefix more or fewer.
-            let hint = match names.find(|known| known.ends_with(name) || name.ends_with(known)) {
+            let extends = |long: &str, short| {
+                long.strip_suffix(short).is_some_and(|prefix| prefix.ends_with('.'))
+            };
+            let hint = match names.find(|&known| extends(known, name) || extends(name, known)) {
                 Some(similar) => format!("it has {}", quoted(similar)),
                 None => format!("choose one of its {}", self.tensors.len()),
             };

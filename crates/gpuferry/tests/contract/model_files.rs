@@ -52,6 +52,10 @@ fn a_model_is_found_in_a_folder_and_in_hugging_faces_cache(_: &Rig) -> Result<()
         assert_eq!(names(&at(path))?, ["m", "z", "a"]);
     }
     assert_eq!(names(&at("snapshots/old"))?, ["stale", "m"]);
+    std::fs::remove_dir_all(at("snapshots"))
+        .and_then(|()| create_dir_all(at("snapshots")))
+        .unwrap();
+    assert_error!(names(cache.path()), InvalidModelFile, "empty");
     Ok(())
 }
 

@@ -157,6 +157,7 @@ fn what_cannot_be_loaded_is_refused(rig: &Rig) -> Result<()> {
     ))?;
     let tensor = model.tensor("h.w")?;
     assert_error!(model.tensor("model.h.w"), NoSuchTensor, "\"model.h.w\"", "it has \"h.w\"");
+    assert_error!(model.tensor("depth.w"), NoSuchTensor, "choose one of its 1");
     assert_error!(tensor.slice(1, 2..7), InvalidArgument, "h.w", "2..7", "0..6");
     assert_error!(tensor.select(0, usize::MAX), InvalidArgument, "0..4");
     assert_error!(tensor.slice(2, ..), InvalidArgument, "no axis 2");
@@ -170,11 +171,8 @@ fn what_cannot_be_loaded_is_refused(rig: &Rig) -> Result<()> {
     };
     assert_error!(into_file, InvalidLayout, "stored tensor");
     // SAFETY: as above.
-    assert_error!(
-        unsafe { rig.device.register_raw(&array, false, ()) },
-        InvalidLayout,
-        "stored tensor"
-    );
+    let registered = unsafe { rig.device.register_raw(&array, false, ()) };
+    assert_error!(registered, InvalidLayout, "stored tensor");
     assert_error!(array.pack(&[], &mut [0; 96]), InvalidLayout, "stored tensor");
     assert_error!(Layout::of_raw(&array), InvalidLayout, "stored tensor");
     assert_error!(array.take_rows(&[0], &[1]), InvalidLayout, "host memory");
