@@ -12,7 +12,7 @@ from gpuferry._conversion import conversion_to
 from gpuferry._device import Device
 from gpuferry._errors import ArgumentError, ArrayTypeError, LibraryError
 from gpuferry._native import DeviceArray, ModelFiles, View
-from gpuferry._operands import sort_out
+from gpuferry._operands import sort_destinations
 
 # A progress bar moves after about this much. Each step ends with an idle link.
 _STEP_BYTES = 256 << 20
@@ -74,22 +74,22 @@ def _load_into(
     device: Any,
     progress: bool,
 ) -> dict[str, Any]:
-    arrays = _arrays_in(out, indices, set(model.names()))
+    in_files = model.names()
+    arrays = _arrays_in(out, indices, set(in_files))
     places, streams = _places(arrays, using, device)
     if indices is None:
-        stored = [name for name in model.names() if name in arrays]
+        stored = [name for name in in_files if name in arrays]
         written = {_identity(places[name]) for name in stored}
         # The others are left for `_sources` to refuse.
         others = [name for name in arrays if _identity(places[name]) not in written]
         indices = dict.fromkeys(stored + others)
     sources = _sources(model, indices, dtype, lambda _: None, False)
     for name, source in zip(indices, sources, strict=True):
-        if (held := places[name].dtype) != source.dtype and held.isnative:
-            raise ArrayTypeError(
-                f"out[{name!r}] holds {held} but gets {source.dtype}; to convert only some types, "
-                'give dtype as a mapping, such as {"float32": "float16"}'
-            )
-        _arrays.check_fit(source, places[name], f"out[{name!r}]")
+        try:
+            _arrays.check_fit(source, places[name], f"out[{name!r}]")
+        except ArrayTypeError as error:
+            error.args = (f'{error}, or give dtype as a mapping, such as {{"float32": "float16"}}',)
+            raise
     by_name = dict(zip(indices, sources, strict=True))
     with _progress(sources, progress) as steps:
         for stream in dict.fromkeys(streams.values()):
@@ -152,7 +152,7 @@ def _places(
 ) -> tuple[dict[str, DeviceArray | View], dict[str, _native.Stream]]:
     """Each array's memory, and a stream that comes after its owner's work."""
     (leaves, structure), names = _pytree.flatten(arrays, "out"), list(arrays)
-    on_host, jobs = sort_out(structure, leaves, None, using, device)
+    on_host, jobs = sort_destinations(structure, leaves, None, using, device)
     places: dict[str, DeviceArray | View] = {}
     streams: dict[str, _native.Stream] = {}
     for copies in jobs:

@@ -113,7 +113,9 @@ class Upload:
     def into(self, out: Any, stream: Any, using: str | None, device: Any) -> list[Copies]:
         """The copies into `out`. Those into the CPU device's host arrays are done here."""
         structure = self.structure
-        on_host, jobs = sort_out(structure, structure.arrays_in(out), stream, using, device)
+        on_host, jobs = sort_destinations(
+            structure, structure.arrays_in(out), stream, using, device
+        )
         structure.map(_arrays.check_fit, self._sources, _in_order(on_host, jobs), name="out")
         sources = [_source(self._arrays[position]) for position in on_host]
         if self._rows is not None:
@@ -234,7 +236,7 @@ class Download:
         return _dtypes.native(dtype) if self._wants_tensors else dtype
 
 
-def sort_out(
+def sort_destinations(
     structure: Structure, leaves: list[Any], stream: Any, using: str | None, device: Any
 ) -> tuple[dict[int, Host], list[Copies]]:
     """An upload's destinations: the CPU device's host arrays by position, and others by device."""

@@ -44,6 +44,12 @@ impl Block {
         }
     }
 
+    /// Whether it is one run of bytes that stay as they are.
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.axes.is_empty() && self.conversion.is_none()
+    }
+
     /// The size on one side of so many of its bytes.
     #[inline]
     pub(crate) fn stored_bytes(&self, side: Side, bytes: usize) -> usize {

@@ -59,7 +59,7 @@ impl Pieces {
     /// Adds the source of a block, in the block's order.
     pub(crate) fn push_source(&mut self, block: &Block) {
         let packing = block.alone(Side::Source);
-        if block.bytes() > 0 && !is_plain(&packing) {
+        if block.bytes() > 0 && !packing.is_plain() {
             self.packings.resize_with(self.runs.len(), || None);
             self.packings.push(Some(Box::new(packing)));
         }
@@ -77,7 +77,7 @@ impl Pieces {
 
     /// Whether none has a packing.
     pub(crate) fn are_runs(&self) -> bool {
-        self.packings.is_empty() && self.table.iter().all(|table| is_plain(&table.packing))
+        self.packings.is_empty() && self.table.iter().all(|table| table.packing.is_plain())
     }
 
     pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = Piece<'_>> {
@@ -119,7 +119,7 @@ impl Pieces {
             return Piece {
                 offsets: start..start + row_bytes,
                 address: packing.addresses[0].wrapping_add_signed(row.wrapping_mul(*stride)),
-                packing: Some(packing).filter(|packing| !is_plain(packing)),
+                packing: Some(packing).filter(|packing| !packing.is_plain()),
             };
         }
         let (end, address) = self.runs[index];
@@ -127,11 +127,6 @@ impl Pieces {
         let packing = self.packings.get(index).and_then(Option::as_deref);
         Piece { offsets: start..end, address, packing }
     }
-}
-
-#[inline]
-fn is_plain(packing: &Block) -> bool {
-    packing.axes.is_empty() && packing.conversion.is_none()
 }
 
 impl Piece<'_> {

@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::fmt;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Range, RangeBounds};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use safetensors::Dtype;
 use crate::element::ElementType;
 use crate::error::{Error, Result, quoted};
 use crate::input_file::InputFile;
-use crate::layout::RawArray;
+use crate::layout::{RawArray, ranges};
 
 /// A tensor in a file of [`ModelFiles`](crate::ModelFiles), or a part of one. It keeps its file open.
 #[derive(Clone)]
@@ -90,21 +90,12 @@ impl StoredTensor {
     /// The part in a range of one axis, as tensor parallelism needs. Only that part is loaded.
     pub fn slice(&self, axis: usize, range: impl RangeBounds<usize>) -> Result<Self> {
         let extent = self.extent(axis)?;
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&before) => before.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => last.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => extent,
-        };
-        if start > end || end > extent {
-            return Err(self.refusal(format_args!(
+        let Range { start, end } = ranges::within(range, extent).map_err(|error| match error {
+            Error::OutOfBounds { start, end, .. } => self.refusal(format_args!(
                 "has no range {start}..{end} along axis {axis}; give one within 0..{extent}"
-            )));
-        }
+            )),
+            other => other,
+        })?;
         let mut part = self.clone();
         part.shape[axis] = end - start;
         if start < end {

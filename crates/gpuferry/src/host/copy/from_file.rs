@@ -29,7 +29,7 @@ pub(crate) unsafe fn read_block(
     stores: StorePolicy,
 ) -> Result<()> {
     let (span, bytes) = (block.span(Side::Source), block.bytes());
-    if block.axes.is_empty() && block.conversion.is_none() {
+    if block.is_plain() {
         let start = std::ptr::with_exposed_provenance_mut(block.address(Side::Destination));
         // SAFETY: the caller's promise, and the block is just these bytes.
         let destination = unsafe { std::slice::from_raw_parts_mut(start, bytes) };

@@ -50,12 +50,11 @@ unsafe fn read_portion(
 ) -> Result<()> {
     // SAFETY: the caller's promise, and each block is of the portion.
     let read = |block: Block| unsafe { host::copy::read_block(file, &block, stores) };
-    let is_run = |block: &Block| block.axes.is_empty() && block.conversion.is_none();
     let mut unread: Option<Block> = None;
     stage.for_each_block_of_portion(portion, &mut |next| match &mut unread {
         Some(last)
-            if is_run(last)
-                && is_run(next)
+            if last.is_plain()
+                && next.is_plain()
                 && last.addresses.map(|at| at + last.run) == next.addresses =>
         {
             last.run += next.run;
