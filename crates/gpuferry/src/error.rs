@@ -187,7 +187,7 @@ pub enum Error {
     NoThread { reason: String },
 
     /// A file could not be written.
-    #[error("can't write {}: {error}; check its folder and its disk", .path.display())]
+    #[error("can't write {}: {error}{}", .path.display(), remedy_for_writing(.error))]
     #[non_exhaustive]
     Io { path: PathBuf, error: Arc<std::io::Error> },
 
@@ -235,6 +235,10 @@ impl Error {
 
     pub(crate) fn unreadable(path: &Path, error: std::io::Error) -> Self {
         Self::Unreadable { path: path.into(), error: Arc::new(error) }
+    }
+
+    pub(crate) fn unwritable(path: &Path, error: std::io::Error) -> Self {
+        Self::Io { path: path.into(), error: Arc::new(error) }
     }
 
     pub(crate) fn in_file(path: &Path, tensor: Option<&str>, problem: impl Into<Box<str>>) -> Self {
@@ -301,6 +305,11 @@ fn remedy_for(error: &std::io::Error) -> &'static str {
         }
         _ => "check its name, its permissions and its disk",
     }
+}
+
+/// Our own refusals bring their remedy.
+fn remedy_for_writing(error: &std::io::Error) -> &'static str {
+    error.raw_os_error().map_or("", |_| "; check its folder and its disk")
 }
 
 fn about(tensor: Option<&str>) -> String {

@@ -19,6 +19,7 @@
 //! | Copy a crop, a channel, a transpose or many pieces | [`Layout`], [`PitchedBuffer`], [`Gather`], [`Scatter`] |
 //! | Convert elements, or take rows by index, on the way | [`Converted`], [`Strided::take_rows`] |
 //! | Load a model from safetensors files | [`ModelFiles`], [`Stream::load`] |
+//! | Save a checkpoint while the work goes on | [`Checkpoint`] |
 //! | Order streams, or put one first | [`Stream::record`], [`Stream::wait_event`], [`Priority`] |
 //! | Work with another CUDA library | [`Device::foreign_stream`], [`Device::foreign_buffer`], [`Stream::with_raw`], [`Batch`] |
 //! | Find races in `unsafe` code | [`DeviceBuilder::check_races`] |
@@ -70,7 +71,7 @@ pub use crate::memory::{
     DeviceBuffer, DeviceView, DeviceViewMut, PinnedBuffer, PitchedBuffer, RawRegistration,
     Registered,
 };
-pub use crate::model::{ModelFiles, StoredTensor};
+pub use crate::model::{Checkpoint, ModelFiles, SaveFuture, StoredTensor, Structure};
 pub use crate::pipeline::{Chunk, FramePipeline, Pipeline, PipelineSummary};
 pub use crate::race::{CallSite, Race, RaceAccess};
 pub use crate::route::{CopyReport, Route, RouteChoice};
@@ -94,6 +95,10 @@ struct LayoutsPage;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/models.md")]
 struct ModelsPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/checkpoints.md")]
+struct CheckpointsPage;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/tracing.md")]

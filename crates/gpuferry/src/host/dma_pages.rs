@@ -85,7 +85,7 @@ fn whole_pages(address: usize, len: usize) -> Range<usize> {
 }
 
 /// Wiping keeps the child's addresses from other fork handlers, but gVisor doesn't know it.
-fn leave_out_of_forks(range: &Range<usize>) {
+pub(crate) fn leave_out_of_forks(range: &Range<usize>) {
     let _ = advise(range, libc::MADV_WIPEONFORK) || advise(range, libc::MADV_DONTFORK);
 }
 

@@ -24,6 +24,14 @@ pub(crate) fn memory() -> usize {
     limit.map_or(physical, |limit| limit.min(physical))
 }
 
+/// What the system could give without swapping. Where it doesn't tell, that is taken to be all.
+pub(crate) fn available_memory() -> usize {
+    let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let value =
+        info.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.strip_suffix("kB"));
+    value.and_then(|kib| kib.trim().parse::<usize>().ok()?.checked_mul(1024)).unwrap_or(usize::MAX)
+}
+
 /// The lowest limit on any of the process's cgroups or their ancestors, in version 1 or 2.
 fn cgroup_memory_limit(membership: &str, read: impl Fn(&Path) -> Option<String>) -> Option<usize> {
     let limit_files = |line: &str| {

@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, XattrFlags};
 use tempfile::{Builder, TempPath};
 
+use super::writeback;
+
 const PREFIX: &str = ".gpuferry-";
 /// Linux's own limit.
 const MOST_LINKS: usize = 40;
@@ -99,7 +101,12 @@ impl OutputFile {
         self.temporary_name.as_deref()
     }
 
-    /// Puts the file in place of any earlier one, in one step.
+    /// Lets the disk work while the rest is being written.
+    pub(crate) fn start_flush(&self) {
+        writeback::start(&self.file);
+    }
+
+    /// Puts the file in place of any earlier one, in one step, and waits until the disk has it there.
     pub fn finish(mut self) -> io::Result<()> {
         self.flush()?;
         let link = |name: &Path| {
@@ -112,7 +119,9 @@ impl OutputFile {
                 .make_in(folder_of(&self.destination), link)?
                 .into_temp_path(),
         };
-        Ok(name.persist(&self.destination)?)
+        name.persist(&self.destination)?;
+        // A folder that may be written need not be readable.
+        File::open(folder_of(&self.destination)).map_or(Ok(()), |folder| sync(&folder))
     }
 
     /// Failures don't matter: only root may give a file away, and not every file system has these.
@@ -223,7 +232,7 @@ fn folder_of(path: &Path) -> &Path {
 
 /// Network file systems report a full disk only here. Some others can't sync at all.
 fn sync(file: &File) -> io::Result<()> {
-    file.sync_data().or_else(|error| match error.kind() {
+    file.sync_all().or_else(|error| match error.kind() {
         ErrorKind::InvalidInput | ErrorKind::Unsupported => Ok(()),
         _ => Err(error),
     })

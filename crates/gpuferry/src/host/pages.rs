@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use memmap2::{MmapMut, MmapRaw};
 
+use super::threads;
 use crate::error::{Error, Result};
 
 pub(crate) const PAGE: usize = 4 << 10;
@@ -94,14 +95,5 @@ pub(super) fn page_size() -> usize {
 /// Runs `work` over all of `bytes`, part by part, on as many of `threads` as can be started.
 pub(crate) fn in_parallel(bytes: &mut [u8], threads: usize, work: impl Fn(&mut [u8]) + Sync) {
     let threads = threads.min(bytes.len() / LEAST_PER_THREAD);
-    let parts = parking_lot::Mutex::new(bytes.chunks_mut(HUGE_PAGE));
-    let next_part = || parts.lock().next();
-    let work_through = || std::iter::from_fn(next_part).for_each(&work);
-    std::thread::scope(|scope| {
-        for _ in 1..threads {
-            // The others take over the share of a thread that fails to start.
-            let _ = std::thread::Builder::new().spawn_scoped(scope, work_through);
-        }
-        work_through();
-    });
+    threads::share_out(bytes.chunks_mut(HUGE_PAGE), threads, work);
 }

@@ -1,8 +1,8 @@
 //! Programs that use each kind of call, and check their bytes. Each calls `step` where a user's code runs.
 
 use crate::{
-    AddKernel, Converted, CopyFuture, CopyKernel, Device, FramePipeline, Gather, Layout, Pipeline,
-    Priority, RawArray, Result, RouteChoice, Scatter,
+    AddKernel, Checkpoint, Converted, CopyFuture, CopyKernel, Device, FramePipeline, Gather,
+    Layout, ModelFiles, Pipeline, Priority, RawArray, Result, RouteChoice, Scatter,
 };
 
 /// With the budget that the tests give, staging takes five slots for this many words.
@@ -10,7 +10,7 @@ const LEN: usize = 80_000;
 
 pub(super) type Program = fn(&Device, &dyn Fn()) -> Result<()>;
 
-pub(super) const PROGRAMS: [(&str, Program); 13] = [
+pub(super) const PROGRAMS: [(&str, Program); 14] = [
     ("blocking", blocking),
     ("shaped", shaped),
     ("converted", converted),
@@ -20,6 +20,7 @@ pub(super) const PROGRAMS: [(&str, Program); 13] = [
     ("futures", futures),
     ("abandoned", abandoned),
     ("batch", batch),
+    ("saves", saves),
     ("events", events),
     ("pipeline", pipeline),
     ("frames", frames),
@@ -156,6 +157,18 @@ fn batch(device: &Device, _: &dyn Fn()) -> Result<()> {
         down.start(places)?.wait()?;
     }
     assert!(back == values && *pinned == values);
+    Ok(())
+}
+
+fn saves(device: &Device, _: &dyn Fn()) -> Result<()> {
+    let (values, stream, folder) = (words(999), device.stream()?, tempfile::tempdir().unwrap());
+    let (buffer, path) = (stream.upload(&values)?, folder.path().join("saved"));
+    let mut checkpoint = Checkpoint::new();
+    checkpoint.add("values", &[999], &buffer, &stream)?;
+    let saved = checkpoint.save_async(&path).and_then(|saving| saving.wait());
+    assert_eq!(path.exists(), saved.is_ok());
+    let loaded = stream.load(saved.and_then(|()| ModelFiles::open(&path))?.tensors())?;
+    assert!(stream.download(loaded[0].cast::<u32>()?)? == values);
     Ok(())
 }
 

@@ -167,6 +167,25 @@ impl RawArray {
         Some(rows)
     }
 
+    /// Parts of at most `most_bytes` that make it up, in row-major order. An element has to fit, and
+    /// it is not from `take_rows`.
+    pub(crate) fn into_parts(self, most_bytes: usize) -> impl Iterator<Item = Self> {
+        let mut rest = Vec::from_iter((self.bytes() > 0).then_some(self));
+        std::iter::from_fn(move || {
+            let mut part = rest.pop()?;
+            while part.bytes() > most_bytes {
+                let axis = part.shape.iter().position(|&extent| extent > 1)?;
+                let kept = (most_bytes / (part.bytes() / part.shape[axis])).max(1);
+                let (mut later, skipped) =
+                    (part.clone(), part.strides[axis].wrapping_mul(kept as isize));
+                (part.shape[axis], later.shape[axis]) = (kept, part.shape[axis] - kept);
+                later.address = part.address.wrapping_add_signed(skipped);
+                rest.push(later);
+            }
+            Some(part)
+        })
+    }
+
     /// The same elements in device memory at `address`, in row-major order and native byte order.
     #[inline]
     pub fn packed_on_device(&self, address: usize) -> Self {

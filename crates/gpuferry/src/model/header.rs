@@ -11,17 +11,18 @@ use serde::Deserializer;
 use serde::de::{MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::other_formats;
 use super::tensor::StoredTensor;
+use super::{dtype, other_formats};
 use crate::error::{Error, Result, quoted};
 use crate::input_file::InputFile;
 
 /// The format's own limit. It serves for an index too.
 pub(super) const LARGEST_HEADER: usize = 100_000_000;
 /// The header's length comes first, in this many bytes.
-const PREFIX_BYTES: usize = 8;
+pub(super) const PREFIX_BYTES: usize = 8;
 /// NumPy's limit.
-const MOST_AXES: usize = 64;
+pub(super) const MOST_AXES: usize = 64;
+pub(super) const METADATA: &str = "__metadata__";
 const DAMAGED: &str = "the file is damaged, so get it again";
 const CUT_SHORT: &str = "the file is cut short, so download or save it again";
 
@@ -44,7 +45,7 @@ impl Header {
         for (name, entry) in &entries {
             if !names.insert(name) {
                 return Err(refuse(Some(name), format!("the header lists it twice; {DAMAGED}")));
-            } else if name == "__metadata__" {
+            } else if name == METADATA {
                 let read: Option<_> = serde_json::from_str(entry.get()).map_err(|error| {
                     refuse(
                         None,
@@ -119,9 +120,7 @@ fn check_entry(entry: &RawValue, data_bytes: usize) -> Result<TensorInfo, String
             serde_json::from_str::<BTreeMap<&str, &RawValue>>(entry.get()).unwrap_or_default();
         let dtype =
             fields.get("dtype").and_then(|dtype| serde_json::from_str::<String>(dtype.get()).ok());
-        match dtype.filter(|dtype| {
-            serde_json::from_value::<safetensors::Dtype>(dtype.as_str().into()).is_err()
-        }) {
+        match dtype.filter(|name| dtype::named(name).is_none()) {
             Some(dtype) => format!(
                 "its type {} is unknown; save it as another, or update gpuferry",
                 quoted(&dtype)
@@ -136,11 +135,8 @@ fn check_entry(entry: &RawValue, data_bytes: usize) -> Result<TensorInfo, String
             shape.len()
         ));
     }
-    // An empty tensor's strides have to fit too.
-    let bits =
-        shape.iter().try_fold(dtype.bitsize(), |bits, &extent| bits.checked_mul(extent.max(1)));
+    let bits = bits_of(dtype.bitsize(), shape);
     let bits = bits.ok_or_else(|| format!("its shape {shape:?} overflows; {DAMAGED}"))?;
-    let bits = if shape.contains(&0) { 0 } else { bits };
     if !bits.is_multiple_of(8) || end.checked_sub(begin) != Some(bits / 8) {
         return Err(format!(
             "shape {shape:?} of {dtype} takes {} bytes, and its offsets are {begin} and {end}; {DAMAGED}",
@@ -152,6 +148,12 @@ fn check_entry(entry: &RawValue, data_bytes: usize) -> Result<TensorInfo, String
         ));
     }
     Ok(info)
+}
+
+/// A tensor's size, unless it overflows. An empty tensor's strides have to fit too.
+pub(super) fn bits_of(element_bits: usize, shape: &[usize]) -> Option<usize> {
+    let bits = shape.iter().try_fold(element_bits, |bits, &extent| bits.checked_mul(extent.max(1)));
+    bits.map(|bits| if shape.contains(&0) { 0 } else { bits })
 }
 
 /// Those of a JSON object, unparsed. A map would hide a name that comes twice.

@@ -1,10 +1,13 @@
-//! Models in safetensors files. Their tensors are sources that the engine's workers read.
+//! Models and checkpoints in safetensors files. Stored tensors are sources that the engine's workers read.
 
+mod dtype;
 mod header;
 mod index;
 mod load;
 mod locate;
 mod other_formats;
+mod save;
+mod structure;
 mod tensor;
 
 use std::collections::{BTreeMap, HashMap};
@@ -14,6 +17,8 @@ use std::sync::Arc;
 
 use self::header::Header;
 use self::locate::Entry;
+pub use self::save::{Checkpoint, SaveFuture};
+pub use self::structure::Structure;
 pub use self::tensor::StoredTensor;
 use crate::error::{Error, Result, quoted};
 use crate::input_file::InputFile;
@@ -86,6 +91,12 @@ impl ModelFiles {
     /// The headers' `__metadata__`. Where shards differ, the last one counts.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
+    }
+
+    /// What [`Checkpoint::structure`] stored, or `None` for a plain model.
+    pub fn structure(&self) -> Result<Option<Structure>> {
+        Structure::from_metadata(&self.metadata, &|name| self.positions.contains_key(name))
+            .map_err(|problem| Error::in_file(&self.path, None, problem))
     }
 }
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 
+use super::dtype;
 use crate::element::ElementType;
 use crate::error::{Error, Result, quoted};
 use crate::input_file::InputFile;
@@ -58,22 +59,7 @@ impl StoredTensor {
 
     /// The same, if it is one that can be converted.
     pub fn element_type(&self) -> Option<ElementType> {
-        Some(match self.dtype {
-            Dtype::BOOL => ElementType::Bool,
-            Dtype::U8 => ElementType::U8,
-            Dtype::U16 => ElementType::U16,
-            Dtype::U32 => ElementType::U32,
-            Dtype::U64 => ElementType::U64,
-            Dtype::I8 => ElementType::I8,
-            Dtype::I16 => ElementType::I16,
-            Dtype::I32 => ElementType::I32,
-            Dtype::I64 => ElementType::I64,
-            Dtype::F16 => ElementType::F16,
-            Dtype::BF16 => ElementType::Bf16,
-            Dtype::F32 => ElementType::F32,
-            Dtype::F64 => ElementType::F64,
-            _ => return None,
-        })
+        dtype::to_element(self.dtype)
     }
 
     /// Its extent along each axis. A scalar has none.

@@ -62,7 +62,7 @@ impl Report {
             path.as_ref().extension().is_some_and(|ending| ending.eq_ignore_ascii_case("html"));
         let text = if is_page { self.to_html() } else { self.to_json() };
         output_file::write(path.as_ref(), text.as_bytes())
-            .map_err(|error| Error::Io { path: path.as_ref().into(), error: error.into() })
+            .map_err(|error| Error::unwritable(path.as_ref(), error))
     }
 }
 

@@ -6,6 +6,7 @@
 mod arrays;
 mod batches;
 mod callbacks;
+mod checkpoint_files;
 mod conversions;
 mod copies;
 mod exact_casts;
@@ -32,6 +33,7 @@ mod raw;
 mod registration;
 mod rig;
 mod saved_model;
+mod saves;
 mod shaped_order;
 mod shaped_pipelines;
 mod soak;
@@ -71,6 +73,7 @@ fn main() {
         ("pipelines", pipelines::CASES),
         ("priorities", priorities::CASES),
         ("raw", raw::CASES),
+        ("saves", saves::CASES),
         ("shaped_order", shaped_order::CASES),
         ("shaped_pipelines", shaped_pipelines::CASES),
         ("streams", streams::CASES),
@@ -79,6 +82,7 @@ fn main() {
     let others = [
         #[cfg(feature = "ndarray")]
         ("arrays", arrays::CASES),
+        ("checkpoint_files", checkpoint_files::CASES),
         ("conversions", conversions::CASES),
         ("copies", copies::CASES),
         ("faults", faults::CASES),

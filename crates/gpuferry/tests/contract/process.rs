@@ -2,12 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use gpuferry::{Device, DeviceSelector, Error, Pipeline, Result};
+use gpuferry::{Checkpoint, Device, DeviceSelector, Error, Pipeline, Result};
 
 use crate::rig::{MIB, Rig, assert_error, assert_same, block_on, is_alone, is_serialized, random};
 
 crate::cases![
     a_fork_never_catches_the_progress_thread_with_a_lock,
+    a_fork_never_catches_a_save_with_a_lock,
     a_forked_child_gets_errors_and_may_drop_anything,
     a_child_keeps_pinned_values_as_of_the_fork_unless_they_are_skipped,
     an_exit_with_pending_work_is_quiet
@@ -87,6 +88,31 @@ fn a_fork_never_catches_the_progress_thread_with_a_lock(rig: &Rig) -> Result<()>
         }
     }
     drop(gate);
+    Ok(())
+}
+
+fn a_fork_never_catches_a_save_with_a_lock(rig: &Rig) -> Result<()> {
+    if !is_alone() {
+        return rig.passes_alone(&[]);
+    }
+    let (folder, buffer) = (tempfile::tempdir().unwrap(), rig.device.zeros::<u8>(9)?);
+    let [parents, childs] = ["parent", "child"].map(|name| folder.path().join(name));
+    for round in 0..if rig.on_gpu() { 5 } else { 100 } {
+        let mut checkpoint = Checkpoint::new();
+        checkpoint.add("values", &[9], &buffer, &rig.stream)?;
+        let saving = checkpoint.save_async(&parents)?;
+        std::thread::sleep(Duration::from_micros(5 * round));
+        // SAFETY: no other thread of the test's is in a call, and the child ends in `_exit`.
+        match unsafe { libc::fork() } {
+            0 => exit_child(|| {
+                assert_error!(rig.device.zeros::<u8>(9), Forked);
+                assert_error!(saving.wait(), Forked);
+                Checkpoint::new().save_async(&childs).unwrap().wait().unwrap();
+            }),
+            child => assert_eq!(wait_for(child), 0),
+        }
+        saving.wait()?;
+    }
     Ok(())
 }
 

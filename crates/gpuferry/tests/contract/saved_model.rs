@@ -1,4 +1,4 @@
-//! Writes safetensors files, valid or not.
+//! Writes safetensors files, valid or not, and reads them without gpuferry.
 
 use std::path::{Path, PathBuf};
 
@@ -33,6 +33,12 @@ pub fn save(path: &Path, tensors: &[Tensor]) -> PathBuf {
     }
     std::fs::write(path, file_of(&json!(header).to_string(), &data)).unwrap();
     path.into()
+}
+
+/// A tensor's bytes, from a file that the crate `safetensors` accepts.
+pub fn read(path: &Path, name: &str) -> Vec<u8> {
+    let file = std::fs::read(path).unwrap();
+    safetensors::SafeTensors::deserialize(&file).unwrap().tensor(name).unwrap().data().into()
 }
 
 pub fn file_of(header: &str, data: &[u8]) -> Vec<u8> {

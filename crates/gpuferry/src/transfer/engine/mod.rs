@@ -38,6 +38,7 @@ mod workers;
 pub(crate) use self::builder::{JobBuilder, StagedCopy};
 pub(crate) use self::device_engine::Engine;
 pub(crate) use self::handle::{Job, ScopedJob};
+pub(crate) use self::protocol::Completion;
 pub(crate) use self::runtime::Runtime;
 pub(crate) use self::slicing::Workload;
 pub(crate) use self::slots::pinned_budget;

@@ -8,5 +8,5 @@ mod sync;
 mod wakeup;
 
 pub(super) use self::claims::Claims;
-pub(super) use self::completion::Completion;
+pub(crate) use self::completion::Completion;
 pub(super) use self::wakeup::Wakeup;
