@@ -5,8 +5,8 @@
 
 `to_device_async` and `to_host_async` return at once. `map_chunks` takes arrays of any size through
 a function on the GPU, and `prefetch` uploads the next batches while you work on this one. `load`
-reads a model from safetensors files, and `trace` says where the time went. With no GPU,
-all of it runs on a CPU device.
+reads a model from safetensors files, `save_async` writes a checkpoint while training goes on, and
+`trace` says where the time went. With no GPU, all of it runs on a CPU device.
 """
 
 import importlib
@@ -44,6 +44,7 @@ from gpuferry._native import DeviceArray, Event
 from gpuferry._pinned import pinned_empty
 from gpuferry._prefetch import Prefetcher, prefetch
 from gpuferry._registration import Registration, pin
+from gpuferry._save import save, save_async
 from gpuferry._stream import Stream
 from gpuferry._trace import Span, Trace, Verdict, trace
 
@@ -96,6 +97,8 @@ __all__ = [
     "pin",
     "pinned_empty",
     "prefetch",
+    "save",
+    "save_async",
     "set_device",
     "to_device",
     "to_device_async",

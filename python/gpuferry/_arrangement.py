@@ -45,21 +45,16 @@ class Arrangement:
         chosen: dict[int, _A] = {}
         firsts: dict[object, int] = {}
         for position, array in arrays:
-            address, strides = _native.place_of(array)
             if self._keep_shared:
                 first = firsts.setdefault(id(leaves[position]), position)
                 if first == position and array.nbytes:
-                    # Tied weights are different objects with the same elements.
-                    steps = [
-                        step for step, size in zip(strides, array.shape, strict=True) if size > 1
-                    ]
-                    first = firsts.setdefault((address, array.dtype, array.shape, *steps), position)
+                    first = firsts.setdefault(identity(array), position)
                 if first != position:
                     self._twins[position] = self._twins.get(first, first)
                     continue
-            if self._keeps_order and (axes := _by_stride(array.shape, strides)):
+            if self._keeps_order and (axes := memory_order(array)):
                 array = transposed(array, axes)
-                self._axes_back[position] = tuple(map(axes.index, range(len(axes))))
+                self._axes_back[position] = inverse(axes)
             chosen[position] = array
         return chosen
 
@@ -75,8 +70,23 @@ class Arrangement:
         return [whole[self._twins.get(position, position)] for position in range(len(whole))]
 
 
+def identity(array: Described) -> object:
+    """It is equal for tied weights, which are different objects with the same elements."""
+    address, strides = _native.place_of(array)
+    steps = [step for step, size in zip(strides, array.shape, strict=True) if size > 1]
+    return address, array.dtype, array.shape, *steps
+
+
+def memory_order(array: Described) -> Axes | None:
+    """Its axes from the outermost in memory to the innermost. None for row-major order."""
+    return _by_stride(array.shape, _native.place_of(array)[1]) if len(array.shape) > 1 else None
+
+
+def inverse(axes: Axes) -> Axes:
+    return tuple(map(axes.index, range(len(axes))))
+
+
 def _by_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> Axes | None:
-    """The axes from the outermost in memory to the innermost. None for row-major order."""
     if any(
         size == 0 or (size > 1 and step == 0) for size, step in zip(shape, strides, strict=True)
     ):

@@ -216,6 +216,11 @@ def check_fit(source: Described, out: Described, role: str = "out") -> None:
     dtype = _dtypes.native(source.dtype)
     if out.dtype is not dtype and _dtypes.native(out.dtype) != dtype:
         raise ArrayTypeError(f"{role} holds {out.dtype} but gets {dtype}; convert one of them")
+    check_shape(source, out, role)
+
+
+def check_shape(source: Described, out: Described, role: str) -> None:
+    """It checks that `out` is writable too."""
     if out.shape != source.shape:
         raise ArgumentError(
             f"{role} has shape {out.shape} but gets {source.shape}; make them equal"

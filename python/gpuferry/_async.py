@@ -10,7 +10,7 @@ import numpy as np
 from gpuferry import _arrays, _completions, _dtypes, _libraries, _native, _pinned
 from gpuferry._arrangement import Order
 from gpuferry._errors import OutOfMemoryError
-from gpuferry._future import Transfer
+from gpuferry._future import HostResult, Transfer
 from gpuferry._library import Library
 from gpuferry._native import DeviceArray, Job
 from gpuferry._operands import Copies, Download, Upload
@@ -97,7 +97,7 @@ def to_host_async(
         else:
             _arrays.check_fit(source, out)
         copies = Copies(carrier, owners, [0], [source], [result])
-        return Transfer(_start_download(copies, snapshot, out is None), _HostArrays(None, result))
+        return Transfer(_start_download(copies, snapshot, out is None), HostResult(result))
     download = Download(d, out, stream, using, keep_shared, order, dtype, rows, will_wait=False)
     jobs = []
     # The transfer keeps the download, but the sources only until its jobs have ended.
@@ -105,8 +105,8 @@ def to_host_async(
     for copies in by_device:
         jobs += copies.run(download.structure, _start_download, copies, snapshot, out is None)
     if out is None:
-        return Transfer(jobs, _HostArrays(download, None))
-    return Transfer(jobs, _HostArrays(None, download.result()))
+        return Transfer(jobs, _NewHostArrays(None, download))
+    return Transfer(jobs, HostResult(download.result()))
 
 
 def _start_download(copies: Copies, snapshot: bool, are_fresh: bool) -> list[Job]:
@@ -148,7 +148,9 @@ def _snapshot(copies: Copies) -> Any:
 def _order(jobs: list[Job], arrays: list[DeviceArray], stream: Any) -> bool:
     """See `Outcome.order`. Of the arrays that the jobs write, these are ours."""
     for job in jobs:
-        device, given = job.device, on_device(stream, job.device)
+        device = job.device
+        assert device is not None
+        given = on_device(stream, device)
         streams = [given] if given else device._current_streams()
         if device.ordinal is None or not all(map(job.order_before, streams)):
             return False
@@ -159,13 +161,9 @@ def _order(jobs: list[Job], arrays: list[DeviceArray], stream: Any) -> bool:
 
 
 @dataclasses.dataclass
-class _HostArrays:
+class _NewHostArrays(HostResult):
     # Until the result has been made from it.
     download: Download | None
-    result: Any
-
-    def order(self, jobs: list[Job], stream: Any) -> bool:
-        return False
 
     def collect(self, stream: Any) -> Any:
         if self.download is not None:

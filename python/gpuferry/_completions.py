@@ -22,7 +22,7 @@ _LONGEST_CHAIN = 16
 
 
 class _Entry(NamedTuple):
-    device: _native.Device
+    device: _native.Device | None
     wait: Callable[[], None]
     note_end: Callable[[], None]
 
@@ -88,8 +88,9 @@ def is_callback_thread() -> bool:
     return threading.current_thread().name == _CALLBACK_THREAD
 
 
-def wait_for_jobs(device: _native.Device) -> None:
-    """Waits for the device's jobs that are watched now, but not for their callbacks."""
+def wait_for_jobs(device: _native.Device | None) -> None:
+    """Waits for the device's jobs that are watched now, but not for their callbacks. Saves have no
+    device."""
     for entry in _watcher.pending.copy().values():
         if entry.device is device:
             entry.wait()

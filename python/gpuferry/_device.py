@@ -176,6 +176,8 @@ class Device(_native.Device):
 
     def _make_room(self) -> None:
         """Gives all idle memory back, that in other libraries' caches too."""
+        # Saves hold their snapshots.
+        _completions.wait_for_jobs(None)
         self.trim()
         if self.ordinal is not None:
             _peers.empty_caches(self.ordinal)

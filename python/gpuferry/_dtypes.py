@@ -46,6 +46,15 @@ def named(name: str) -> Dtype:
     return np.dtype(getattr(ml_dtypes, name, _as_bits(name)))
 
 
+@functools.cache
+def without_import(name: str) -> Dtype:
+    """Like `named`, but a type that NumPy lacks is a record of its bits.
+
+    Importing ml_dtypes can take most of a second, which is many times as long as a model's load.
+    """
+    return _as_bits(name) if name in _EXTENDED else named(name)
+
+
 def _as_bits(name: str) -> Dtype:
     """A record that holds an element's bits under its type's name. Users may have saved such."""
     return np.dtype([(name, f"u{_EXTENDED[name][1] // 8}")])

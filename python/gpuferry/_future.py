@@ -1,6 +1,7 @@
 """A transfer that has been started."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import numbers
@@ -28,8 +29,22 @@ class Outcome(Protocol[_T_co]):
         """The result, once the jobs have ended or are ordered. It is the same each time."""
 
 
+@dataclasses.dataclass
+class HostResult:
+    """One that is known from the start, and that no stream can wait for."""
+
+    result: Any
+
+    def order(self, jobs: list[Job], stream: Any) -> bool:
+        return False
+
+    def collect(self, stream: Any) -> Any:
+        return self.result
+
+
 class Transfer(Generic[_T]):
-    """A copy that is under way, from `to_device_async` or `to_host_async`. It can be awaited.
+    """A copy that is under way, from `to_device_async`, `to_host_async` or `save_async`. It can be
+    awaited.
 
     It keeps its arrays alive, and ends whether or not anybody waits. If it fails and nobody asks
     for its result, that gives a `TransferWarning`. The interpreter waits for it at exit.

@@ -83,7 +83,7 @@ class JobGroup:
             try:
                 # No name outlasts the lock, since it would keep a job's arrays.
                 list(map(Job.check, self._jobs))
-            except Error as error:
+            except (Error, OSError) as error:
                 self._error = self._unreported = error.with_traceback(None)
                 _failed.add(self)
             self._jobs = []

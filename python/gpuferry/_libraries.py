@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuferry import _dtypes, _native, _peers, _tensors
-from gpuferry._arrangement import Arrangement, Axes, Order
+from gpuferry._arrangement import Axes
 from gpuferry._arrays import OnHost
 from gpuferry._device import Device, default_device
 from gpuferry._dtypes import Dtype
@@ -20,13 +20,11 @@ from gpuferry._native import DeviceArray
 
 class _Jax(Library):
     follows_streams = False
+    # JAX chooses the layout itself.
+    has_strided_arrays = False
 
     def keeps_order(self, array: Any) -> bool:
         return isinstance(array, self.module.Array)
-
-    def arrangement(self, keep_shared: bool, order: Order) -> Arrangement:
-        """JAX chooses its arrays' layout itself."""
-        return Arrangement(keep_shared, "C")
 
     def adopt(self, arrays: list[DeviceArray]) -> list[Any]:
         try:
@@ -69,6 +67,8 @@ class _Numpy(Allocating):
 
 
 class _Torch(Allocating):
+    loads_bits = True
+
     def __init__(self, device: Device, module: Any) -> None:
         if device.ordinal is not None:
             if not module.cuda.is_available():

@@ -30,6 +30,10 @@ class Library:
 
     # Whether its arrays can be handed out before their bytes arrive, in the order of a stream.
     follows_streams = True
+    # Whether its arrays can have their axes in any order in memory.
+    has_strided_arrays = True
+    # Whether `load` takes a record of bits for the type that it is named after.
+    loads_bits = False
     # Whether `adopt` queues copies on `stream()`.
     copies_to_adopt = False
 
@@ -59,7 +63,7 @@ class Library:
         _dtypes.native(array.dtype)
 
     def arrangement(self, keep_shared: bool, order: Order) -> Arrangement:
-        return Arrangement(keep_shared, order)
+        return Arrangement(keep_shared, order if self.has_strided_arrays else "C")
 
     def transposed(self, array: Any, axes: Axes) -> Any:
         return _arrangement.transposed(array, axes)
@@ -91,7 +95,7 @@ class Library:
         """The library's arrays with these contents. It waits only if far ahead of the device."""
         return arrays
 
-    def copies(self, views: Sequence[View]) -> list[Any]:
+    def copies(self, views: Sequence[View | DeviceArray]) -> list[Any]:
         """The same for memory that holds its contents only in the order of `stream()`."""
         allocate, stream = self.device._allocate, self.stream()
         return self.adopt([allocate(_native.duplicate, stream, view) for view in views])
@@ -154,9 +158,15 @@ class Allocating(Library, abc.ABC):
         return self._upload_one(array, self.stream(), None, array.nbytes > _MOST_BOUNCED_BYTES)
 
     def load(self, tensors: list[OnHost]) -> list[Any]:
-        made = [self._empty_like(tensor) for tensor in tensors]
-        _native.copy_all(self.stream(), tensors, [view for _, view in made])
-        return [result for result, _ in made]
+        shapes, dtypes = [each.shape for each in tensors], [each.dtype for each in tensors]
+        results, addresses = [], []
+        for result, address in map(self._empty_with_room, shapes, dtypes):
+            results.append(result)
+            addresses.append(address)
+        _native.copy_all(
+            self.stream(), tensors, View.contiguous(results, addresses, shapes, dtypes)
+        )
+        return results
 
     def start_upload(self, arrays: list[OnHost], is_urgent: bool) -> tuple[Job, list[Any]]:
         current = self.stream()
@@ -223,12 +233,15 @@ class Allocating(Library, abc.ABC):
 
     def _empty_like(self, source: OnHost | DeviceArray) -> tuple[Any, View]:
         shape, dtype = source.shape, _dtypes.native(source.dtype)
+        array, address = self._empty_with_room(shape, dtype)
+        return array, View(array, address, shape, None, dtype)
+
+    def _empty_with_room(self, shape: Shape, dtype: Dtype) -> tuple[Any, int]:
         try:
-            array, address = self.empty(shape, dtype)
+            return self.empty(shape, dtype)
         except self.out_of_memory:
             self.device._make_room()
-            array, address = self.empty(shape, dtype)
-        return array, View(array, address, shape, None, dtype)
+            return self.empty(shape, dtype)
 
 
 def _is_too_large_to_bounce(arrays: list[OnHost]) -> bool:

@@ -274,7 +274,7 @@ def _current_stream(device: Device) -> _native.Stream:
 
 def _order(job: Job, stream: _native.Stream) -> None:
     """Pageable memory, and the CPU device's libraries, need a wait on the host."""
-    if job.device.ordinal is None or not job.order_before(stream):
+    if stream.device.ordinal is None or not job.order_before(stream):
         job.wait()
         job.check()
 

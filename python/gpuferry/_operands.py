@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -30,6 +30,11 @@ from gpuferry._rows import Rows
 from gpuferry._stream import device_of, on_device
 
 _T = TypeVar("_T")
+
+
+class _Paths(Protocol):
+    def locate(self, error: Error, position: int, name: str | None = None) -> None:
+        """Adds the path to the array that an error is about."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -153,13 +158,7 @@ class Download:
         self._wants_tensors = _libraries.means_cpu_tensors(using)
         (leaves, self.structure), self._out = _pytree.flatten(d, "d"), out
         self.structure.check_is_no_mistake()
-        fallback = device_of(stream)
-        on_host, self.jobs = _sort(
-            self.structure,
-            leaves,
-            lambda each: _arrays.device_of(each, "a source", fallback),
-            stream,
-        )
+        on_host, self.jobs = sort_sources(self.structure, leaves, stream)
         for copies in self.jobs:
             copies.conversion = conversion
         if out is not None:
@@ -236,8 +235,18 @@ class Download:
         return _dtypes.native(dtype) if self._wants_tensors else dtype
 
 
+def sort_sources(
+    structure: _Paths, leaves: list[Any], stream: Any = None
+) -> tuple[dict[int, Host], list[Copies]]:
+    """A download's sources: those on the host by position, and the others by device."""
+    fallback = device_of(stream)
+    return _sort(
+        structure, leaves, lambda each: _arrays.device_of(each, "a source", fallback), stream
+    )
+
+
 def sort_destinations(
-    structure: Structure, leaves: list[Any], stream: Any, using: str | None, device: Any
+    structure: _Paths, leaves: list[Any], stream: Any, using: str | None, device: Any
 ) -> tuple[dict[int, Host], list[Copies]]:
     """An upload's destinations: the CPU device's host arrays by position, and others by device."""
     if using is not None:
@@ -270,7 +279,7 @@ def _destination(leaf: Any) -> Host:
 
 def _copy_on_host(source: Host, out: Host) -> None:
     """NumPy sees an overlap only within one mapping of a file."""
-    np.copyto(out, source.copy() if _overlap.sharing([source], [out]) else source)
+    np.copyto(out, _overlap.unshared(source, out))
 
 
 def _in_order(on_host: dict[int, Host], jobs: list[Copies]) -> list[Described]:
@@ -281,7 +290,7 @@ def _in_order(on_host: dict[int, Host], jobs: list[Copies]) -> list[Described]:
 
 
 def _sort(
-    structure: Structure,
+    structure: _Paths,
     leaves: list[Any],
     locate: Callable[[Any], Device],
     stream: Any,

@@ -14,6 +14,8 @@ from gpuferry._arrays import Host
 
 # NumPy's exact test gives up after this much work, and then says that they may share.
 _MOST_WORK = 10_000
+# A smaller array is copied in less time than it takes to read the process's mappings.
+_LEAST_LOOKED_UP = 4 << 20
 # Where a file's first byte is imagined, so that it lies at no null address.
 _FILE_START = 1 << 12
 
@@ -36,6 +38,13 @@ def sharing(read: list[Host], written: list[Host]) -> list[Overlap]:
             if np.may_share_memory(one, other, max_work=_MOST_WORK):  # type: ignore[arg-type]
                 found.append(Overlap(first, second, _place(one) == _place(other)))
     return found
+
+
+def unshared(source: Host, out: Host) -> Host:
+    """`source`, or a copy of it if writing `out` may change it."""
+    is_small = source.nbytes < _LEAST_LOOKED_UP
+    is_unknown = is_small and _may_be_mapped(source) and _may_be_mapped(out)
+    return source.copy() if is_unknown or sharing([source], [out]) else source
 
 
 def _place(array: Host) -> tuple[object, ...]:

@@ -55,7 +55,9 @@ class Structure:
     def path(self, position: int, name: str | None = None) -> str:
         """To one of its arrays, as a Python expression."""
         paths = _array_paths(self._root, [])
-        return _show(name or self._name, next(p for at, p in enumerate(paths) if at == position))
+        return show_path(
+            name or self._name, next(p for at, p in enumerate(paths) if at == position)
+        )
 
     def locate(self, error: Error, position: int, name: str | None = None) -> None:
         """Adds the path to the array that an error is about."""
@@ -109,7 +111,7 @@ class Structure:
             return node.build(values)
         except (TypeError, ValueError, AttributeError, AssertionError) as error:
             raise ArrayTypeError(
-                f"{_show(self._name, path)}: a {node.kind.__name__} refuses the moved arrays "
+                f"{show_path(self._name, path)}: a {node.kind.__name__} refuses the moved arrays "
                 f"({error}); ask for its library's with using=, or give a dict"
             ) from error
 
@@ -129,7 +131,8 @@ class Structure:
                     path.pop()
                 return None
         raise ArgumentError(
-            f"{_show('out', path)} {_difference(node, out, contents)}; give both the same structure"
+            f"{show_path('out', path)} {_difference(node, out, contents)}; give both the same "
+            "structure"
         )
 
 
@@ -142,9 +145,9 @@ def flatten(tree: Any, name: str) -> tuple[list[Any], Structure]:
     try:
         return arrays, Structure(_take_apart(tree, arrays, path, set()), name)
     except RecursionError:
-        raise ArgumentError(f"{_show(name, path)} is nested too deeply; flatten it") from None
+        raise ArgumentError(f"{show_path(name, path)} is nested too deeply; flatten it") from None
     except Error as error:
-        error.args = (f"{_show(name, path)}: {error}",)
+        error.args = (f"{show_path(name, path)}: {error}",)
         raise
 
 
@@ -231,8 +234,8 @@ def _difference(node: Any, out: Any, contents: Contents | None) -> str:
     return f"is {given} but its source is one {'array' if node is _ARRAY else type(node).__name__}"
 
 
-def _show(name: str, path: _Path) -> str:
+def show_path(name: str, path: _Path) -> str:
     if len(path) > 2 * _MOST_SHOWN:
-        return f"{_show(name, path[:_MOST_SHOWN])}{_show('...', path[-_MOST_SHOWN:])}"
+        return f"{show_path(name, path[:_MOST_SHOWN])}{show_path('...', path[-_MOST_SHOWN:])}"
     steps = (f".{key}" if is_attribute else f"[{_brief.repr(key)}]" for key, is_attribute in path)
     return name + "".join(steps)

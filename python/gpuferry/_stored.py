@@ -1,14 +1,19 @@
-"""Describes a model's tensors, or parts of them, as the sources of uploads."""
+"""Tensors in files: their paths and types, and their parts as the sources of uploads."""
 
+import functools
 import numbers
+import os
 from typing import Any
+
+import numpy as np
 
 from gpuferry import _dtypes
 from gpuferry._errors import ArgumentError, ArrayTypeError
 from gpuferry._native import ModelFiles, View
 
 # Two of its elements share a byte. Only PyTorch has such a type.
-PACKED_FLOAT4 = "F4"
+_PACKED_FLOAT4 = "F4"
+FLOAT4_BITS = np.dtype([("float4_e2m1fn_x2", "u1")])
 _TYPES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -24,16 +29,39 @@ _TYPES = {
 }
 
 
-def view_of(model: ModelFiles, name: str, index: Any, takes_float4: bool) -> View:
-    """The part that `index` picks, as in NumPy, or all for None. Float4 comes as its bytes."""
+def path_of(path: Any) -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise ArgumentError(f"path is of type {type(path).__name__}; give a file's name")
+    if "\0" in (name := os.fsdecode(path)):
+        raise ArgumentError(f"path is {name!r}, which holds a null character; give a file's name")
+    return os.path.expanduser(name)
+
+
+@functools.cache
+def format_name(dtype: _dtypes.Dtype) -> str:
+    for stored, name in _TYPES.items():
+        if name == _dtypes.name_of(dtype):
+            return stored
+    raise ArrayTypeError(
+        f"the safetensors format has no {_dtypes.name_of(dtype)}; convert it, or view it as "
+        "another type"
+    )
+
+
+def view_of(model: ModelFiles, name: str, index: Any, as_bits: bool, takes_float4: bool) -> View:
+    """The part that `index` picks, as in NumPy, or all for None.
+
+    With `as_bits`, its type is one `without_import`. Float4 comes as `FLOAT4_BITS`.
+    """
     stored, shape = model.describe(name)
-    is_packed = takes_float4 and stored == PACKED_FLOAT4 and shape[-1] % 2 == 0
+    is_packed = takes_float4 and stored == _PACKED_FLOAT4 and shape[-1] % 2 == 0
     if not (is_packed or stored in _TYPES):
         raise ArrayTypeError(
             f"it holds {stored}, which can't be loaded in this way; leave it out with keys"
-            + (', or pass using="torch" and neither dtype nor out' * (stored == PACKED_FLOAT4))
+            + (', or pass using="torch" and neither dtype nor out' * (stored == _PACKED_FLOAT4))
         )
-    dtype = _dtypes.named("uint8" if is_packed else _TYPES[stored])
+    named = _dtypes.without_import if as_bits else _dtypes.named
+    dtype = FLOAT4_BITS if is_packed else named(_TYPES[stored])
     return model.view(name, dtype, [] if index is None else _cuts(index, shape))
 
 

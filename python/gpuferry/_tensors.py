@@ -4,6 +4,7 @@ That takes no capsule and no event, and PyTorch's export refuses a tensor with a
 """
 
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Callable
@@ -36,6 +37,27 @@ def as_numpy(tensor: Any, writing: bool) -> NDArray[Any]:
     except RuntimeError as error:
         raise _without_memory(tensor) from error
     return array.view(dtype)
+
+
+def as_integers(array: Any) -> tuple[Any, _dtypes.Dtype | None]:
+    """For a plain tensor of a float type that NumPy lacks, a view of its bits and that type
+    `without_import`. For any other array, itself and None."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(array) not in (torch.Tensor, torch.nn.Parameter):
+        return array, None
+    dtype, integers = _bits_of(array.dtype)
+    if dtype is None or is_special(array) or array.is_neg():
+        return array, None
+    return array.view(integers), dtype
+
+
+@functools.cache
+def _bits_of(element: Any) -> tuple[_dtypes.Dtype | None, Any]:
+    with contextlib.suppress(ArrayTypeError):
+        dtype = _dtypes.without_import(str(element).removeprefix("torch."))
+        if dtype.names and element.is_floating_point:
+            return dtype, getattr(sys.modules["torch"], f"int{dtype.itemsize * 8}")
+    return None, None
 
 
 def from_numpy(array: NDArray[Any]) -> Any:

@@ -7,8 +7,11 @@ import torch
 
 from gpuferry._errors import whole_number
 from gpuferry._offload import Offloader
+from gpuferry._stager import CheckpointStager
 
-__all__ = ["offload_activations"]
+__all__ = ["CheckpointStager", "offload_activations"]
+
+CheckpointStager.__module__ = __name__
 
 
 def offload_activations(

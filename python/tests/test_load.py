@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 import gpuferry
 from gpuferry import load, to_device, to_host
-from rig import assert_same, by_its_library, random, whole
+from rig import assert_same, by_its_library, random, run_alone, whole
 
 
 @pytest.fixture
@@ -129,8 +129,33 @@ def test_a_model_with_tied_weights_loads_in_place(torch, tmp_path):
         assert torch.equal(model.state_dict()[name].cpu(), value.double())
 
 
+def test_pytorchs_narrow_floats_need_no_slow_import(torch, tmp_path):
+    code = """
+        import os, sys, torch
+        device, path = str(gpuferry.get_device()), os.environ["FILE"]
+        half = torch.randn(3, 4, device=device).bfloat16()
+        tree = {"half": half, "turned": half.T, "bits": half.view(torch.int16), "step": 1}
+        gpuferry.save(path, tree)
+        loaded = gpuferry.load(path)
+        for name in "half", "turned", "bits":
+            assert torch.equal(loaded[name], tree[name]) and loaded[name].dtype == tree[name].dtype
+        assert loaded["turned"].stride() == (1, 4)
+        gpuferry.save(path, {"half": half})
+        out = torch.nn.Parameter(torch.zeros_like(half))
+        gpuferry.load(path, out={"half": out})
+        assert torch.equal(out, half) and out._version > 0
+        print("ml_dtypes" in sys.modules)
+        try:
+            gpuferry.load(path, out={"half": tree["bits"]})
+        except TypeError as error:
+            print(error)
+    """
+    imported, error = run_alone(code, FILE=str(tmp_path / "saved"))[0].splitlines()
+    assert imported == "False" and "holds int16 but gets bfloat16" in error
+
+
 def test_a_bar_counts_all_bytes(tensors, path, capsys, monkeypatch):
-    monkeypatch.setattr(gpuferry._load, "_STEP_BYTES", 1000)
+    monkeypatch.setattr(gpuferry._load_plan, "_STEP_BYTES", 1000)
     assert_holds(load(path, progress=True), tensors)
     assert "2.53M/2.53M" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "tqdm.auto", None)

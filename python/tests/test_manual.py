@@ -12,7 +12,7 @@ import gpuferry
 from rig import run_alone
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", "docs/models.md", "docs/python.md", "docs/tracing.md"]
+PAGES = ["README.md", "docs/checkpoints.md", "docs/models.md", "docs/python.md", "docs/tracing.md"]
 
 
 def examples(page):

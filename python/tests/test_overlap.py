@@ -79,3 +79,11 @@ def test_each_of_a_tables_columns_is_compared_only_with_itself(monkeypatch):
     columns, compared = list(np.zeros((4, 300)).T), []
     monkeypatch.setattr(np, "may_share_memory", lambda *pair, max_work: not compared.append(pair))
     assert len(_overlap.sharing(columns, columns)) == len(compared) == 300
+
+
+def test_many_small_host_arrays_take_no_look_at_the_mappings(monkeypatch):
+    monkeypatch.setattr(gpuferry._overlap, "_file_mappings", None)
+    sources, outs = (
+        [np.frombuffer(bytearray([at]), "u1") for at in row] for row in ([1, 2], [0, 0])
+    )
+    assert np.concatenate(gpuferry.to_host(sources, out=outs)).tolist() == [1, 2]

@@ -1,5 +1,7 @@
 //! Turns the library's errors into the package's exceptions, and carries Python's through it.
 
+use std::io::ErrorKind;
+
 use gpuferry::Error;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
@@ -78,7 +80,13 @@ impl From<Error> for Failure {
             Error::InvalidModelFile { .. } => Self::Named("ModelFileError", message),
             Error::NoSuchTensor { .. } => Self::Named("MissingTensorError", message),
             Error::Io { error, .. } | Error::Unreadable { error, .. } => {
-                PyOSError::new_err((error.raw_os_error(), message)).into()
+                // Python chooses the class by the number, which our own refusals lack.
+                let number = error.raw_os_error().unwrap_or(match error.kind() {
+                    ErrorKind::NotFound => libc::ENOENT,
+                    ErrorKind::PermissionDenied => libc::EACCES,
+                    _ => libc::EINVAL,
+                });
+                PyOSError::new_err((number, message)).into()
             }
             Error::Forked { .. } => forked(),
             Error::DeviceLost { .. } | Error::Race(_) => Self::Named("DeviceLostError", message),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use gpuferry::{Batch, CopyFuture, Error};
+use gpuferry::{Batch, CopyFuture, Error, SaveFuture};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -24,18 +24,52 @@ pub(crate) fn run(batch: Batch<'_>) -> Result<()> {
     carrying_exceptions(|carry| batch.run(|| check_signals().map_err(&mut *carry)))
 }
 
-/// A running batch. It references its arrays until it has ended and is dropped.
+/// A running batch or save. A batch references its arrays until it has ended and is dropped.
 #[pyclass(frozen, module = "gpuferry._native")]
 pub(crate) struct Job {
-    future: Local<CopyFuture<Py<PyAny>>>,
+    future: Local<Future>,
+    /// `None` for a save.
     #[pyo3(get)]
-    device: Py<Device>,
+    device: Option<Py<Device>>,
+}
+
+enum Future {
+    Copy(CopyFuture<Py<PyAny>>),
+    Save(SaveFuture),
+}
+
+impl Future {
+    fn is_complete(&self) -> gpuferry::Result<bool> {
+        match self {
+            Self::Copy(copy) => copy.is_complete(),
+            Self::Save(save) => save.is_complete(),
+        }
+    }
+
+    fn wait_timeout(&self, timeout: Duration) -> gpuferry::Result<bool> {
+        match self {
+            Self::Copy(copy) => copy.wait_timeout(timeout),
+            Self::Save(save) => save.wait_timeout(timeout),
+        }
+    }
+
+    fn wake_at_end(&self, waker: &Waker) {
+        match self {
+            Self::Copy(copy) => copy.wake_at_end(waker),
+            Self::Save(save) => save.wake_at_end(waker),
+        }
+    }
 }
 
 impl Job {
     /// The caller has given up the interpreter's lock.
     pub(crate) fn start(batch: Batch<'_>, device: Py<Device>, operands: Py<PyAny>) -> Result<Self> {
-        Ok(Self { future: Local::new(batch.start(operands).map_err(Error::from)?), device })
+        let future = Future::Copy(batch.start(operands).map_err(Error::from)?);
+        Ok(Self { future: Local::new(future), device: Some(device) })
+    }
+
+    pub(crate) fn of_save(save: SaveFuture) -> Self {
+        Self { future: Local::new(Future::Save(save)), device: None }
     }
 }
 
@@ -67,7 +101,10 @@ impl Job {
 
     /// Holds the stream's later work back until its end, if that takes no wait on the host.
     fn order_before(&self, stream: &Stream) -> Result<bool> {
-        Ok(self.future.get()?.order_before(stream.inner()?)?)
+        match self.future.get()? {
+            Future::Copy(copy) => Ok(copy.order_before(stream.inner()?)?),
+            Future::Save(_) => Ok(false),
+        }
     }
 
     /// Puts `entry` into `entries` under `token`, and has its end put the token on the queue.

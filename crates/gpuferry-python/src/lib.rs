@@ -18,7 +18,9 @@ mod pipeline;
 mod process;
 mod registration;
 mod results;
+mod save;
 mod stream;
+mod structure;
 mod trace;
 mod upload;
 mod view;
@@ -43,12 +45,15 @@ mod _native {
         pipeline::{fits_pipeline, run_pipeline},
         registration::Registration,
         results::small_results,
+        save::{save, start_save},
         stream::Stream,
         trace::{Recording, Trace, has_trace_file},
         upload::{duplicate, queue_duplicates, start_upload, upload},
         view::View,
     };
 
+    #[pymodule_export]
+    const MAX_CHECKPOINT_DEPTH: usize = gpuferry::Structure::MAX_DEPTH;
     #[pymodule_export]
     const PIPELINE_DEPTH: usize = crate::pipeline::DEPTH;
     #[pymodule_export]

@@ -1,11 +1,12 @@
 //! A model's files, whose tensors become views that any upload takes.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use numpy::{PyArrayDescr, PyArrayDescrMethods};
 use pyo3::prelude::*;
 
 use crate::error::{Result, bad_argument};
+use crate::structure;
 use crate::view::View;
 
 #[pyclass(frozen, module = "gpuferry._native")]
@@ -27,6 +28,17 @@ impl ModelFiles {
     fn describe(&self, name: &str) -> Result<(String, &[usize])> {
         let tensor = self.0.tensor(name)?;
         Ok((tensor.dtype(), tensor.shape()))
+    }
+
+    /// None for a plain model, and otherwise a list of the root alone.
+    fn structure<'py>(&self, py: Python<'py>) -> Result<Option<[Bound<'py, PyAny>; 1]>> {
+        let root = self.0.structure()?.map(|root| structure::to_python(py, &root));
+        Ok(root.transpose()?.map(|root| [root]))
+    }
+
+    #[getter]
+    fn path(&self) -> &Path {
+        self.0.path()
     }
 
     /// `cuts` are for the first axes: each a start, an end and a step, or no step for the one index.

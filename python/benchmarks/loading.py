@@ -1,0 +1,194 @@
+"""Times `load` beside other loaders of safetensors files. Needs a GPU, and 27 GB of disk."""
+
+import argparse
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llama_weights
+import safetensors.torch
+import torch
+from contest import OURS, Aim, Case, measure
+from llama_weights import Weights
+
+import gpuferry
+
+Loader = Callable[[list[Path]], Weights]
+PLAIN = "safetensors"
+
+
+def loaders(peers: str | None) -> dict[str, Loader]:
+    return {
+        OURS: lambda files: gpuferry.load(files[0].parent, using="torch"),
+        PLAIN: lambda files: {
+            name: tensor
+            for file in files
+            for name, tensor in safetensors.torch.load_file(file, "cuda").items()
+        },
+        **(runpy.run_path(peers)["LOADERS"] if peers else {}),
+    }
+
+
+def store(folder: Path, shards: list[Weights]) -> list[Path]:
+    """With the safetensors package, so that no loader gets a layout of its own choice."""
+    folder.mkdir()
+    files = [folder / f"{at}.safetensors" for at in range(len(shards))]
+    places: dict[str, str] = {}
+    for file, shard in zip(files, shards, strict=True):
+        safetensors.torch.save_file(shard, file)
+        places |= dict.fromkeys(shard, file.name)
+    if len(files) > 1:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    os.sync()
+    return files
+
+
+def evict(files: list[Path]) -> None:
+    for file in files:
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def compare(
+    name: str, contenders: dict[str, Loader], files: list[Path], weights: Weights, is_cold: bool
+) -> dict[str, float]:
+    """Prints each one's median time, and gives those with the fastest first."""
+
+    def is_right(loaded: Weights) -> bool:
+        are_equal = llama_weights.are_equal(loaded, weights)
+        # The next run may get this memory, and must not find the right bytes there.
+        torch._foreach_zero_(list(loaded.values()))
+        return are_equal
+
+    def draw() -> tuple[list[Path], Callable[[Any], bool]]:
+        evict(files if is_cold else [])
+        return files, is_right
+
+    size = llama_weights.size_of(weights)
+    times = measure(Case(name, size, draw, contenders, Aim("peers", 1), 3 if is_cold else 7))
+    medians = dict(
+        sorted(((key, each[0]) for key, each in times.items()), key=lambda each: each[1])
+    )
+    print(f"\n{name}")
+    for key, median in medians.items():
+        print(f"  {key:28} {median * 1e3:8.1f} ms {size / median / 1e9:6.2f} GB/s", flush=True)
+    return medians
+
+
+def judge(what: str, ratio: float, most: float) -> None:
+    print(
+        f"  {what}: {ratio:.2f}, aim {most:.2f}, {'met' if ratio <= most else 'missed'}", flush=True
+    )
+
+
+def judge_beside_peers(times: dict[str, float], most: float) -> None:
+    fastest = min(seconds for name, seconds in times.items() if name != OURS)
+    judge("time beside the fastest peer's", times[OURS] / fastest, most)
+
+
+def link_seconds(size: int) -> float:
+    pinned = torch.zeros(256 << 20, dtype=torch.uint8).pin_memory()
+    there, times = pinned.cuda(), []
+    for _ in range(5):
+        started = time.perf_counter()
+        there.copy_(pinned)
+        times.append(time.perf_counter() - started)
+    return min(times) * size / len(pinned)
+
+
+def sums_of(weights: Weights) -> int:
+    """A check of the bytes that another process can make."""
+    return sum(int(each.view(torch.int16).sum(dtype=torch.int64)) for each in weights.values())
+
+
+def in_new_process(name: str, files: list[Path], sums: int, peers: str | None) -> list[float]:
+    """Its first call's time, its fastest later one's, and the growth of its peak memory."""
+    line = [sys.executable, __file__, "--alone", name, *map(str, files)]
+    ended = subprocess.run([*line, "--peers", peers or ""], stdout=subprocess.PIPE, check=True)
+    *figures, found = json.loads(ended.stdout.splitlines()[-1])
+    if found != [sums] * len(found):
+        raise SystemExit(f"{name} gave wrong bytes")
+    return figures  # type: ignore[no-any-return]
+
+
+def peak_memory() -> int:
+    """`getrusage` would give the parent's."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def run_alone(loader: Loader, files: list[Path]) -> None:
+    sums_of({"": torch.zeros(1, dtype=torch.int16, device="cuda")})
+    before, times, sums = peak_memory(), [], []
+    for _ in range(3):
+        started = time.perf_counter()
+        loaded = loader(files)
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+        sums.append(sums_of(loaded))
+        for tensor in loaded.values():
+            tensor.zero_()
+        del loaded
+    growth = peak_memory() - before
+    print(json.dumps([times[0], min(times[1:]), growth, sums]))
+
+
+def run_all(folder: Path, weights: Weights, peers: str | None) -> None:
+    contenders, names = loaders(peers), list(weights)
+    whole = store(folder / "whole", [weights])
+    shards = store(
+        folder / "shards", [{name: weights[name] for name in names[at::4]} for at in range(4)]
+    )
+    for name, files in ("Cached, in 4 shards", shards), ("Cached, in one file", whole):
+        times = compare(name, contenders, files, weights, False)
+        judge_beside_peers(times, 0.85)
+        judge(
+            "time beside the link's",
+            times[OURS] / link_seconds(llama_weights.size_of(weights)),
+            1 / 0.75,
+        )
+
+    print("\nThe first call of a process")
+    sums, alone = sums_of(weights), {}
+    for name in contenders:
+        alone[name] = in_new_process(name, whole, sums, peers)
+        print(f"  {name:28} {alone[name][0] * 1e3:8.1f} ms", flush=True)
+    judge_beside_peers({name: figures[0] for name, figures in alone.items()}, 0.85)
+
+    print("\nTen times the model")
+    copies = [{f"{at}.{name}": each for name, each in weights.items()} for at in range(10)]
+    _, seconds, growth = in_new_process(OURS, store(folder / "large", copies), 10 * sums, None)
+    judge("time beside the model's", seconds / alone[OURS][1], 11)
+    print(f"  host memory: {growth / 1e6:.0f} MB, and {alone[OURS][2] / 1e6:.0f} for the model")
+
+    small = {f"part.{at}": torch.randn(256 + at % 999, device="cuda") for at in range(20_000)}
+    pair = {name: contenders[name] for name in (OURS, PLAIN)}
+    times = compare("20,000 small tensors", pair, store(folder / "small", [small]), small, False)
+    judge("time beside that of safetensors", times[OURS] / times[PLAIN], 0.5)
+    judge_beside_peers(compare("From the disk", contenders, whole, weights, True), 1.05)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="a model of 16-bit weights, in place of random ones")
+    parser.add_argument("--folder", help="where to put the files, on the disk to measure")
+    parser.add_argument("--peers", help="a Python file whose LOADERS load a list of files, by name")
+    parser.add_argument("--alone", nargs="+", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.alone:
+        name, *files = options.alone
+        run_alone(loaders(options.peers)[name], list(map(Path, files)))
+        return
+    weights = gpuferry.load(options.model, using="torch") if options.model else llama_weights.draw()
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        run_all(Path(folder), weights, options.peers)
+
+
+main()
