@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import functools
 import importlib
+import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -100,8 +101,11 @@ def path_of(keys: Keys, name: str = "tree") -> str:
     return show_path(name, [(key, False) for key in keys])
 
 
-def name_of_key(key: Any) -> str:
-    """For the name of a tensor below it."""
+def tensor_name(keys: Keys) -> str:
+    return ".".join(map(_name_of_key, keys))
+
+
+def _name_of_key(key: Any) -> str:
     is_short = type(key) is not int or abs(key) < 1 << 63
     return str(key) if is_short and isinstance(key, str | int | float | np.generic) else "_"
 
@@ -166,11 +170,13 @@ def _refusal(value: Any) -> str:
         return "is a string that is no valid Unicode; save its os.fsencode()"
     if hasattr(value, "state_dict"):
         remedy = "save its state_dict()"
+    elif isinstance(value, str | os.PathLike) or type(value).__name__ in ("dtype", "device"):
+        remedy = "save its str()"
     elif dataclasses.is_dataclass(value) or hasattr(value, "_asdict"):
         remedy = "save a dict of its fields"
     else:
         remedy = "convert it to arrays, numbers, strings, lists or dicts"
-    return f"is of type {type(value).__name__}, which could come back only by pickle; {remedy}"
+    return f"is of type {type(value).__name__}, which a checkpoint can't hold; {remedy}"
 
 
 def _kind_of(value: Any, is_on_host: bool) -> str | None:
@@ -179,7 +185,7 @@ def _kind_of(value: Any, is_on_host: bool) -> str | None:
     if isinstance(value, bytes | bytearray):
         return "bytes" if isinstance(value, bytes) else "bytearray"
     for library, name in ("torch", "Tensor"), ("cupy", "ndarray"), ("jax", "Array"):
-        if isinstance(value, getattr(sys.modules.get(library), name, ())):
+        if _arrays.is_instance(value, library, name):
             return f"{library}.cpu" if is_on_host else library
     return "numpy" if is_on_host else None
 
@@ -195,26 +201,6 @@ def decode(node: Node, path: str, array_for: Callable[[StoredArray], Any]) -> An
             f"{path}: its checkpoint structure is not valid ({str(error)[:200]}); update gpuferry, "
             "or get the file again"
         ) from None
-
-
-def entries_of(node: Node) -> dict[str, Node]:
-    """Those of a dict that have strings for keys."""
-    match node:
-        case ["map", items] | ["typed", _, ["map", items]]:
-            return {key: item for key, item in _in_pairs(items) if type(key) is str}
-    return {}
-
-
-def array_nodes(node: Node) -> dict[str, Node]:
-    """The first one in it for each tensor, by the tensor's name."""
-    found, rest = dict[str, Node](), [node]
-    while rest:
-        match node := rest.pop():
-            case list() if array := _stored_array(node):
-                found.setdefault(array.name, node)
-            case ["list" | "map", items] | ["typed", _, ["list" | "map", items]]:
-                rest += reversed(items)
-    return found
 
 
 def _in_pairs(items: list[Node]) -> Iterable[tuple[Node, Node]]:

@@ -13,7 +13,7 @@ from gpuferry._arrangement import Axes
 from gpuferry._arrays import OnHost
 from gpuferry._device import Device, default_device
 from gpuferry._dtypes import Dtype
-from gpuferry._errors import ArgumentError, LibraryError
+from gpuferry._errors import ArgumentError, ArrayTypeError, LibraryError
 from gpuferry._library import Allocating, Cutter, Library, Shape
 from gpuferry._native import DeviceArray
 
@@ -25,6 +25,12 @@ class _Jax(Library):
 
     def keeps_order(self, array: Any) -> bool:
         return isinstance(array, self.module.Array)
+
+    def check_keeps_type(self, array: OnHost) -> None:
+        if self.module.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+            raise ArrayTypeError(
+                f"JAX would narrow its {array.dtype}; set jax_enable_x64, or convert it with dtype"
+            )
 
     def adopt(self, arrays: list[DeviceArray]) -> list[Any]:
         try:
@@ -174,14 +180,19 @@ _KINDS: dict[str, type[Library]] = {
 
 def choose(using: str | None, device: Any) -> Library:
     """The library, on `device`, or the default one, or else the library's current GPU."""
-    if using is not None and not (isinstance(using, str) and using in _KINDS):
-        raise ArgumentError(
-            f"using is {using!r}; give None or one of {', '.join(map(repr, _KINDS))}"
-        )
+    if using is not None:
+        check_name(using)
     kind, module = _kind(using)
     if device is None:
         return _open(using, default_device(lambda: kind.current_ordinal(module)))
     return _open(using, Device(device), using == "jax" and isinstance(device, module.Device))
+
+
+def check_name(using: Any) -> None:
+    if not (using is None or (isinstance(using, str) and using in _KINDS)):
+        raise ArgumentError(
+            f"using is {using!r}; give None or one of {', '.join(map(repr, _KINDS))}"
+        )
 
 
 def means_cpu_tensors(using: str | None) -> bool:

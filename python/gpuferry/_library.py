@@ -62,6 +62,9 @@ class Library:
         """Raises if the library has no such elements."""
         _dtypes.native(array.dtype)
 
+    def check_keeps_type(self, array: OnHost) -> None:
+        """Raises if the library would narrow its elements."""
+
     def arrangement(self, keep_shared: bool, order: Order) -> Arrangement:
         return Arrangement(keep_shared, order if self.has_strided_arrays else "C")
 

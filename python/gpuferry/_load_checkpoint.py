@@ -44,17 +44,13 @@ def load_checkpoint(
         slots.append(_Slot(stored))
         return slots[-1]
 
-    if indices is not None:
-        root = _chosen(plan, root, list(indices))
     outline = _checkpoint_format.decode(root, path, add_slot)
-    for key, index in (indices or {}).items():
-        if type(outline[key]) is _Slot and outline[key].stored.kind in ARRAY_KINDS:
-            outline[key].index = index
-        elif index is not None:
-            raise ArgumentError(f"keys gives an index for {key!r}, which is no array; give None")
+    by_name, wanted = ({}, slots) if indices is None else _chosen(outline, indices, path)
     if out is not None:
-        _plan_into(plan, list(_pairs(outline, out, (), path)), using, device)
-    groups = _plan_new(plan, slots, using, device)
+        is_wanted = set(wanted)
+        pairs = [each for each in _pairs(outline, out, (), path) if each[0] in is_wanted]
+        _plan_into(plan, pairs, using, device)
+    groups = _plan_new(plan, wanted, using, device)
     plan.run(progress)
     for library, members, arrays in groups:
         for tied in reversed(members):
@@ -63,21 +59,54 @@ def load_checkpoint(
             for slot in tied:
                 slot.array = array
     remaining = iter(slots)
-    return _checkpoint_format.decode(root, path, lambda _: next(remaining).array)
+    tree = _checkpoint_format.decode(root, path, lambda _: next(remaining).array)
+    if indices is None:
+        return tree
+    return {key: by_name[key].array if key in by_name else tree[key] for key in indices}
 
 
-def _chosen(plan: LoadPlan, root: Node, keys: list[str]) -> Node:
-    """A dict of these entries of the root. Any other key is a tensor's name."""
-    entries, items = _checkpoint_format.entries_of(root), []
-    by_name = _checkpoint_format.array_nodes(root) if set(keys) - set(entries) else {}
-    for key in keys:
-        if key not in entries and key not in by_name:
-            known = ", ".join(map(repr, list(entries or by_name)[:8]))
-            raise MissingTensorError(
-                f"{plan.model.path} has no entry and no tensor {key!r}; choose among {known:.300}"
+def _chosen(
+    outline: Any, indices: dict[str, Any], path: str
+) -> tuple[dict[str, _Slot], list[_Slot]]:
+    """The slots that keys name as tensors, and all that are to be loaded."""
+    entries, named = outline if isinstance(outline, dict) else {}, dict[str, _Slot]()
+    for keys, slot in _slots_in(outline, ()) if set(indices) - set(entries) else ():
+        # A tied tensor has only the first of its names in the file.
+        named.setdefault(_checkpoint_format.tensor_name(keys), slot)
+        named.setdefault(slot.stored.name, slot)
+    by_name, wanted = dict[str, _Slot](), collections.Counter[_Slot]()
+    for key, index in indices.items():
+        if key not in entries and key not in named:
+            known = ", ".join(
+                map(repr, [each for each in entries or named if type(each) is str][:8])
             )
-        items += [key, entries[key] if key in entries else by_name[key]]
-    return ["map", items]
+            raise MissingTensorError(
+                f"{path} has no entry and no tensor {key!r}; choose among {known:.300}"
+            )
+        found = entries[key] if key in entries else by_name.setdefault(key, named[key])
+        wanted.update(slot for _, slot in _slots_in(found, ()))
+        if index is not None:
+            if type(found) is not _Slot or found.stored.kind in VALUE_KINDS:
+                raise ArgumentError(
+                    f"keys gives an index for {key!r}, which is no array; give None"
+                )
+            found.index = index
+    for slot, count in wanted.items():
+        if count > 1 and slot.index is not None:
+            raise ArgumentError(f"keys asks for {slot.stored.name!r} twice, once in part; drop one")
+    return by_name, list(wanted)
+
+
+def _slots_in(outline: Any, keys: Keys) -> Iterator[tuple[Keys, _Slot]]:
+    if type(outline) is _Slot:
+        yield keys, outline
+    elif isinstance(outline, dict):
+        for key, item in [*outline.items(), *getattr(outline, "__dict__", {}).items()]:
+            yield from _slots_in(item, (*keys, key))
+            yield from _slots_in(key, (*keys, key))
+    elif isinstance(outline, list | tuple | set | frozenset):
+        for position, item in enumerate(outline):
+            yield from _slots_in(item, (*keys, position))
 
 
 def _pairs(stored: Any, out: Any, keys: Keys, path: str) -> Iterator[tuple[_Slot, Any, Keys]]:
@@ -91,12 +120,15 @@ def _pairs(stored: Any, out: Any, keys: Keys, path: str) -> Iterator[tuple[_Slot
                 'such as {"model": model.state_dict()}'
             )
         yield stored, out, keys
-    elif isinstance(out, Mapping | list | tuple) and _pytree.flatten(out, "out")[0]:
+    elif isinstance(out, Mapping | list | tuple):
+        # This refuses one that contains itself.
+        if not keys:
+            _pytree.flatten(out, "out")
         known = dict(enumerate(stored)) if isinstance(stored, list | tuple) else stored
         for key, item in out.items() if isinstance(out, Mapping) else enumerate(out):
             inner = known.get(key) if isinstance(known, dict) else None
             yield from _pairs(inner, item, (*keys, key), path)
-    elif not isinstance(out, Mapping | list | tuple) and (not keys or type(stored) is _Slot):
+    elif not keys or callable(out) or hasattr(out, "state_dict") or any(_slots_in(stored, ())):
         raise ArgumentError(
             f"{path_of(keys, 'out')} is of type {type(out).__name__}; give arrays, nested as in "
             'the checkpoint, such as {"model": model.state_dict()}'

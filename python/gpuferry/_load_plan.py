@@ -1,16 +1,14 @@
 """The copies of one load. All are checked before the first runs, and they share a progress bar."""
 
-import contextlib
-import importlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from gpuferry import _arrays, _dtypes, _native, _stored, _tensors
+from gpuferry import _arrays, _dtypes, _native, _progress, _stored, _tensors
 from gpuferry._arrays import OnHost
 from gpuferry._checkpoint_format import Keys, Paths, path_of
 from gpuferry._conversion import NO_CONVERSION, Conversion, conversion_to
 from gpuferry._device import Device
-from gpuferry._errors import ArgumentError, ArrayTypeError, LibraryError
+from gpuferry._errors import ArgumentError, ArrayTypeError
 from gpuferry._library import Library
 from gpuferry._native import DeviceArray, ModelFiles, View
 from gpuferry._operands import sort_destinations
@@ -42,7 +40,14 @@ class LoadPlan:
         """Gives a list that `run` fills with new arrays."""
         conversion = self._conversion if converts else NO_CONVERSION
         as_bits = library.loads_bits and conversion.is_plain
-        check = _check_torch_has if as_bits else library.check_dtype
+
+        def check(source: OnHost) -> None:
+            if as_bits:
+                _dtypes.to_torch(source.dtype)
+            else:
+                library.check_dtype(source)
+                library.check_keeps_type(source)
+
         sources, arrays = self._sources(parts, conversion, check, as_bits, as_bits), list[Any]()
 
         def load(step: slice) -> None:
@@ -65,12 +70,11 @@ class LoadPlan:
 
     def run(self, shows_progress: bool) -> None:
         total = sum(each.nbytes for sources, _ in self._groups for each in sources)
-        with _bar(total) if shows_progress else contextlib.nullcontext() as bar:
+        with _progress.bar(total, shows_progress) as count:
             for sources, load in self._groups:
                 for step, size in _steps(sources) if shows_progress else [(slice(None), 0)]:
                     load(step)
-                    if bar is not None:
-                        bar.update(size)
+                    count(size)
 
     def _sources(
         self,
@@ -97,6 +101,11 @@ class LoadPlan:
 
 def places_of(arrays: list[Any], keys: list[Keys], using: str | None, device: Any) -> list[Place]:
     """Of arrays to load into. The host's memory is the CPU device's."""
+    for array, path in zip(arrays, keys, strict=True):
+        if _arrays.is_instance(array, "jax", "Array"):
+            raise ArgumentError(
+                f"{path_of(path, 'out')} is a JAX array, which never changes; call without out"
+            )
     viewed = list(map(_tensors.as_integers, arrays))
     on_host, jobs = sort_destinations(
         Paths(keys), [each for each, _ in viewed], None, using, device
@@ -116,10 +125,6 @@ def places_of(arrays: list[Any], keys: list[Keys], using: str | None, device: An
         view = View(host, address, host.shape, host.strides, host.dtype, is_writable)
         add(position, view, Device(device)._own_stream())
     return [places[position] for position in range(len(arrays))]
-
-
-def _check_torch_has(source: OnHost) -> None:
-    _dtypes.to_torch(source.dtype)
 
 
 def _check_fit(source: OnHost, place: Place, keys: Keys) -> None:
@@ -148,11 +153,3 @@ def _steps(sources: list[OnHost]) -> Iterator[tuple[slice, int]]:
         if size >= _STEP_BYTES or end == len(sources):
             yield slice(start, end), size
             start, size = end, 0
-
-
-def _bar(total: int) -> Any:
-    try:
-        tqdm = importlib.import_module("tqdm.auto").tqdm
-    except ImportError as error:
-        raise LibraryError("progress=True needs the package tqdm; install it") from error
-    return tqdm(total=total, unit="B", unit_scale=True)

@@ -6,7 +6,15 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from gpuferry import _arrangement, _checkpoint_format, _completions, _native, _stored, _tensors
+from gpuferry import (
+    _arrangement,
+    _arrays,
+    _checkpoint_format,
+    _completions,
+    _native,
+    _stored,
+    _tensors,
+)
 from gpuferry._arrays import Described
 from gpuferry._checkpoint_format import Keys, Leaf, Node, Paths, is_text, path_of
 from gpuferry._dtypes import Dtype
@@ -53,10 +61,13 @@ def save_async(
     The transfer ends once the disk has the file. Saves to one path land in order.
     """
     _completions.start()
-    name, (contents, by_device) = _stored.path_of(path), _prepare(tree, metadata)
+    name, (contents, by_device, leaves) = _stored.path_of(path), _prepare(tree, metadata)
     if not isinstance(snapshot_on_host, bool):
         raise ArgumentError(f"snapshot_on_host is {snapshot_on_host!r}; give True or False")
-    sources = [(each.stream, each.other_streams(), each.on_device) for each in by_device]
+    sources = [
+        (each.stream, each.other_streams(), each.on_device if _may_be_held(each, leaves) else None)
+        for each in by_device
+    ]
     saving, holders = _native.start_save(name, contents, snapshot_on_host, sources)
     # A group of their own lets go of the arrays long before the file is written.
     JobGroup(holders)
@@ -72,7 +83,7 @@ class _Contents:
     structure: list[Node] | None
 
 
-def _prepare(tree: Any, metadata: Any) -> tuple[_Contents, list[Copies]]:
+def _prepare(tree: Any, metadata: Any) -> tuple[_Contents, list[Copies], list[Leaf]]:
     checked = _checked_metadata(metadata)
     is_plain = _is_plain(tree)
     root, leaves = _checkpoint_format.encode(dict(tree) if is_plain else tree)
@@ -96,7 +107,19 @@ def _prepare(tree: Any, metadata: Any) -> tuple[_Contents, list[Copies]]:
             contents.tensors.append((saved[tie], dtype, array, stream))
         if not is_plain:
             leaf.refer_to(saved[tie], stream is None, _arrangement.memory_order(array))
-    return contents, by_device
+    return contents, by_device, leaves
+
+
+def _may_be_held(copies: Copies, leaves: list[Leaf]) -> bool:
+    """Whether the call can return while the copies of these arrays are still to come.
+
+    Libraries on the CPU know no streams. JAX can't donate an array that we hold, and a training
+    step usually donates its state.
+    """
+    values = (leaves[position].value for position in copies.positions)
+    return copies.stream.device.ordinal is not None and not any(
+        _arrays.is_instance(value, "jax", "Array") for value in values
+    )
 
 
 def _is_plain(tree: Any) -> bool:
@@ -121,7 +144,7 @@ class _Names:
 
     def new(self, keys: Keys) -> str:
         """The keys with dots between them, and a number if that name is taken."""
-        name = stem = ".".join(map(_checkpoint_format.name_of_key, keys))
+        name = stem = _checkpoint_format.tensor_name(keys)
         while name in self._taken:
             self._taken[stem] += 1
             name = f"{stem}#{self._taken[stem]}"

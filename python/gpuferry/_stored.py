@@ -31,7 +31,7 @@ _TYPES = {
 
 def path_of(path: Any) -> str:
     if not isinstance(path, str | bytes | os.PathLike):
-        raise ArgumentError(f"path is of type {type(path).__name__}; give a file's name")
+        raise ArgumentError(f"path is of type {type(path).__name__}; give a file's name first")
     if "\0" in (name := os.fsdecode(path)):
         raise ArgumentError(f"path is {name!r}, which holds a null character; give a file's name")
     return os.path.expanduser(name)

@@ -132,6 +132,16 @@ def test_pytorchs_state_comes_back(torch, path):
         save(path, parts)
 
 
+def test_jax_never_narrows_what_was_saved(jax, path):
+    with jax.enable_x64(True):
+        save(path, [wide := jax.numpy.array([(1 << 40) + 1])])
+        assert load(path)[0] == wide
+    with pytest.raises(gpuferry.ArrayTypeError, match=r"narrow its int64.*jax_enable_x64"):
+        load(path)
+    with pytest.raises(gpuferry.ArgumentError, match="never changes"):
+        load(path, out=[wide])
+
+
 def test_keys_out_and_dtype_apply_to_a_checkpoint(path):
     values = whole((4, 6))
     weight = to_device(values)
@@ -149,10 +159,17 @@ def test_keys_out_and_dtype_apply_to_a_checkpoint(path):
     assert described(loaded) == described(tree)
 
     fresh = to_device(values * 0)
+    out = {"model": {"w": fresh, "tied": to_device(values * 0)}, "mean": values * 0}
+    assert load(path, keys=["model.tied"], out=out) == {"model.tied": out["model"]["tied"]}
+    assert_same(to_host(out["model"]["tied"]), values)
+    assert not out["mean"].any()
     for error, text, options in [
         (KeyError, "no entry and no tensor 'w'; choose among 'model', 'mean'", {"keys": ["w"]}),
         (KeyError, r"no array for out\['w'\]; nest", {"out": {"w": fresh}}),
         (ValueError, "no array; give None", {"keys": {"model": 0}}),
+        (ValueError, "twice", {"keys": {"model": None, "model.w": 0}}),
+        (ValueError, r"out\['model'\] is of type object", {"out": {"model": object()}}),
+        (ValueError, r"out\['modle'\] is of type", {"out": {"modle": tree.copy}}),
         (ValueError, "out is of type str", {"out": "model"}),
         (
             ValueError,

@@ -109,6 +109,17 @@ def test_a_busy_gpu_holds_up_neither_the_call_nor_later_work(torch, path, size):
     assert all((array == 1).all() for array in load_file(path).values())
 
 
+def test_jax_can_donate_its_state_right_after_the_call(jax, path):
+    step = jax.jit(lambda state: state + 1, donate_argnums=0)
+    first = step(to_device(np.zeros(16 * MIB, "u1"), using="jax"))
+    transfer = save_async(path, {"state": first})
+    second = step(first)
+    transfer.result()
+    assert (load_file(path)["state"] == 1).all() and second[0] == 2
+    with pytest.raises(gpuferry.ArrayTypeError, match="deleted"):
+        save(path, [first])
+
+
 def test_the_arrays_are_let_go_of_with_their_snapshot(path, using):
     array = to_device(random(MIB), using=using)
     before = gpuferry.trim() or gpuferry.get_device().memory_stats().device_in_use
@@ -187,7 +198,8 @@ def test_mistakes_are_refused_before_anything_is_written(saving, path):
     endless = {}
     endless["self"] = endless
     for error, text, tree, options in [
-        (TypeError, r"tree\['a'\]\[1\] is of type object.*pickle", {"a": [0, object()]}, {}),
+        (TypeError, r"tree\['a'\]\[1\] is of type object.*convert it", {"a": [0, object()]}, {}),
+        (TypeError, r"PosixPath.*its str\(\)", [path], {}),
         (TypeError, "no valid Unicode", {"\udc80": np.zeros(1)}, {}),
         (TypeError, r"tree\['a'\].*no complex128", {"a": np.zeros(1, "c16")}, {}),
         (TypeError, r"tree\[0\].*elements of type", [np.array(["text"])], {}),
@@ -202,6 +214,8 @@ def test_mistakes_are_refused_before_anything_is_written(saving, path):
         assert isinstance(raised.value, gpuferry.Error)
     with pytest.raises(gpuferry.ArgumentError, match="path is of type dict"):
         saving({"a": np.zeros(1)}, path)
+    with pytest.raises(gpuferry.ArgumentError, match="index of shards"):
+        saving(path.with_suffix(".json"), {})
     with pytest.raises(FileNotFoundError, match="create it first"):
         saving(path / "below", {})
     assert os.listdir(path.parent) == []

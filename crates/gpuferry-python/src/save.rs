@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use gpuferry::{Checkpoint, DeviceKind};
+use gpuferry::Checkpoint;
 use pyo3::prelude::*;
 
 use crate::error::{Result, carrying_exceptions};
@@ -22,7 +22,8 @@ pub(crate) struct Contents<'py> {
 }
 
 /// A stream, the streams where later work on its arrays is likely to go, and those arrays.
-type Source<'py> = (Bound<'py, Stream>, Vec<Bound<'py, Stream>>, Py<PyAny>);
+/// Without the arrays, the call waits for their snapshot.
+type Source<'py> = (Bound<'py, Stream>, Vec<Bound<'py, Stream>>, Option<Py<PyAny>>);
 
 /// Calls `save` without the interpreter's lock. Ctrl-C ends it.
 ///
@@ -78,22 +79,26 @@ pub(crate) fn start_save<'py>(
             checkpoint.snapshot_on_host(on_host);
             checkpoint.save_async(path)
         })
-    }?;
-    let mut holders = Vec::new();
-    for (source, later, arrays) in sources {
-        let (stream, device) = (source.get().inner()?, source.get().device.clone_ref(py));
-        let protect = || {
-            let taken = stream.record()?;
-            later
-                .iter()
-                .try_for_each(|later| Result::Ok(later.get().inner()?.wait_event(&taken)?))?;
-            py.detach(|| Job::start(stream.batch(), device, arrays))
-        };
-        // Libraries on the CPU know no streams.
-        match (stream.device().info().kind == DeviceKind::Cuda).then(protect) {
-            Some(Ok(holder)) => holders.push(holder),
-            _ => py.detach(|| stream.synchronize())?,
-        }
+    };
+    // A save that has failed may have queued copies too.
+    let holders = Vec::from_iter(sources.into_iter().map(|source| protect(py, source)));
+    let saving = saving?;
+    Ok((
+        Job::of_save(saving),
+        holders.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?,
+    ))
+}
+
+/// Keeps later work and the arrays' release behind what is on the stream now.
+fn protect(py: Python<'_>, (source, later, arrays): Source<'_>) -> Result<Option<Job>> {
+    let (stream, device) = (source.get().inner()?, source.get().device.clone_ref(py));
+    let hold = |arrays| {
+        let taken = stream.record()?;
+        later.iter().try_for_each(|later| Result::Ok(later.get().inner()?.wait_event(&taken)?))?;
+        py.detach(|| Job::start(stream.batch(), device, arrays))
+    };
+    match arrays.map(hold) {
+        Some(Ok(holder)) => Ok(Some(holder)),
+        _ => Ok(py.detach(|| stream.synchronize()).map(|()| None)?),
     }
-    Ok((Job::of_save(saving), holders))
 }

@@ -99,6 +99,12 @@ impl DevicePool {
         })
     }
 
+    /// The device's free memory, as the next allocation would find it.
+    pub(crate) fn free_after_releases(&self) -> Result<usize> {
+        self.releases.release(&[ReleaseKind::DeviceMemory]);
+        self.backend.free_memory()
+    }
+
     /// Releases dropped memory, if that can be done without waiting.
     pub(crate) fn release_unused(&self) {
         if callback::forbid().is_ok() {

@@ -17,7 +17,7 @@ pub(super) enum Entry {
 
 pub(super) fn entry(path: &Path) -> Result<Entry> {
     let path = if path.is_dir() { in_folder(&snapshot_of(path)?)? } else { path.into() };
-    let is_index = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
+    let is_index = names_an_index(&path);
     Ok(if is_index { Entry::Index(path) } else { Entry::File(path) })
 }
 
@@ -89,4 +89,8 @@ fn names_in(folder: &Path) -> Result<Vec<String>> {
     let mut names = Vec::from_iter(names.filter(|name| !name.starts_with('.')));
     names.sort();
     Ok(names)
+}
+
+pub(super) fn names_an_index(path: &Path) -> bool {
+    path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"))
 }

@@ -8,8 +8,8 @@ use gpuferry::{Checkpoint, Device, DeviceBuffer, Error, RawArray, Result, Stream
 use safetensors::SafeTensors;
 
 use crate::rig::{
-    Context, KIB, MIB, Rig, assert_error, assert_same, block_on, is_alone, is_serialized, random,
-    tripled,
+    Context, Gate, KIB, MIB, Rig, assert_error, assert_same, block_on, is_alone, is_serialized,
+    random, tripled,
 };
 use crate::saved_model::read;
 
@@ -20,6 +20,7 @@ crate::cases![
     saves_to_one_path_land_in_order,
     a_snapshot_takes_device_memory_only_until_it_is_written,
     without_room_for_a_snapshot_the_call_writes_the_file,
+    a_save_from_within_an_earlier_one_stays,
     a_failure_leaves_the_earlier_file,
     an_exit_waits_for_pending_saves,
 ];
@@ -159,6 +160,20 @@ fn saves_to_one_path_land_in_order(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
+/// As from the handler of a signal that announces the end.
+fn a_save_from_within_an_earlier_one_stays(rig: &Rig) -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, first, second) =
+        (folder.path().join("saved"), rig.stream.upload(&[1])?, rig.stream.upload(&[2])?);
+    for save in WAYS {
+        let mut earlier = of(&first, &rig.stream)?;
+        earlier.interruptible(|| of(&second, &rig.stream)?.save(&path));
+        save(earlier, &path)?;
+        assert_holds(&path, &[2]);
+    }
+    Ok(())
+}
+
 fn a_snapshot_takes_device_memory_only_until_it_is_written(rig: &Rig) -> Result<()> {
     let (folder, buffer) = (tempfile::tempdir().unwrap(), rig.device.zeros(MIB)?);
     let (path, in_use) = (folder.path().join("saved"), || rig.device.memory_stats().device_in_use);
@@ -199,14 +214,17 @@ fn a_failure_leaves_the_earlier_file(rig: &Rig) -> Result<()> {
         return rig.passes_alone(&[]);
     }
     let (folder, large) = (tempfile::tempdir().unwrap(), rig.device.zeros(5 * MIB)?);
-    let path = folder.path().join("saved");
+    let (path, small) = (folder.path().join("saved"), rig.device.zeros(9)?);
     of(&rig.stream.upload(&[1])?, &rig.stream)?.save(&path)?;
 
-    rig.delay(&rig.stream)?;
-    rig.delay(&rig.stream)?;
-    let mut checkpoint = of(&large, &rig.stream)?;
-    checkpoint.interruptible(|| Err(Error::user("stop")));
-    assert!(is_serialized() || matches!(checkpoint.save(&path), Err(Error::User(_))));
+    // However short a save is, it can be interrupted. So can its wait for a stream.
+    for (save, is_held) in WAYS.into_iter().flat_map(|save| [(save, false), (save, true)]) {
+        let (mut checkpoint, gate) =
+            (of(&small, &rig.stream)?, is_held.then(|| rig.gate(&rig.stream)));
+        checkpoint.interruptible(|| Err(Error::user("stop")));
+        assert!(matches!(save(checkpoint, &path), Err(Error::User(_))));
+        gate.transpose()?.map(Gate::open);
+    }
 
     // It stands for a full disk.
     let limit = libc::rlimit { rlim_cur: 17 * MIB as u64, rlim_max: libc::RLIM_INFINITY };

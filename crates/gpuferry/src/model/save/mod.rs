@@ -2,24 +2,27 @@
 
 mod future;
 mod header;
+mod interrupts;
 mod queue;
 mod snapshot;
 mod tensor;
+mod turn;
 mod writer;
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::path::Path;
 
 use safetensors::Dtype;
 
 pub use self::future::SaveFuture;
+use self::interrupts::Interrupts;
 use self::snapshot::Snapshot;
 use self::tensor::{Source, Tensor};
+use self::turn::Turn;
 use self::writer::Contents;
-use super::dtype;
 use super::structure::Structure;
+use super::{dtype, locate};
 use crate::backend::{Access, callback};
 use crate::element::Convertible;
 use crate::error::{Error, Result, quoted};
@@ -27,8 +30,6 @@ use crate::host::output_file::OutputFile;
 use crate::layout::RawArray;
 use crate::memory::DeviceView;
 use crate::stream::Stream;
-
-const GO_ON_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Tensors to save in one safetensors file. They may be on the host and on any devices.
 ///
@@ -56,7 +57,7 @@ pub struct Checkpoint<'a> {
     metadata: BTreeMap<String, String>,
     structure: Option<Structure>,
     snapshot_on_host: bool,
-    go_on: Option<Box<dyn FnMut() -> Result<()> + 'a>>,
+    interrupts: Interrupts<'a>,
 }
 
 impl<'a> Checkpoint<'a> {
@@ -99,8 +100,8 @@ impl<'a> Checkpoint<'a> {
     ///
     /// # Safety
     /// Earlier work on the array is on that stream, or has ended. The array can be read, and nothing
-    /// writes it, until the call that saves has returned. After `save_async`, that holds for device
-    /// memory until the stream has done the work that it has at that point.
+    /// writes it, until the call that saves has returned. After `save_async`, even one that fails,
+    /// that holds for device memory until the stream has done the work that it has at that point.
     pub unsafe fn add_raw(
         &mut self,
         name: &str,
@@ -144,19 +145,18 @@ impl<'a> Checkpoint<'a> {
         self
     }
 
-    /// The call that saves then calls `go_on` about every 50 ms. Its error ends that call, and
-    /// nothing is saved.
+    /// The call that saves then calls `go_on` about every 50 ms, and once more before nothing can be
+    /// undone. Its error ends that call, and nothing is saved.
     pub fn interruptible(&mut self, go_on: impl FnMut() -> Result<()> + 'a) -> &mut Self {
-        self.go_on = Some(Box::new(go_on));
+        self.interrupts = Interrupts::new(go_on);
         self
     }
 
     /// Writes the file, and returns once it is on the disk. It takes 16 MiB of the host's memory.
     #[track_caller]
     pub fn save(mut self, path: impl AsRef<Path>) -> Result<()> {
-        let (destination, header) = self.prepare(path.as_ref())?;
-        let go_on = &mut self.take_go_on();
-        self.write_here(&destination, header, go_on)
+        let (turn, header) = self.prepare(path.as_ref())?;
+        self.write_here(&turn, header)
     }
 
     /// Takes a snapshot of the tensors, which a thread of gpuferry's then writes. Later work on the
@@ -168,8 +168,7 @@ impl<'a> Checkpoint<'a> {
     /// for earlier saves, and at worst writes the file itself.
     #[track_caller]
     pub fn save_async(mut self, path: impl AsRef<Path>) -> Result<SaveFuture> {
-        let (destination, header) = self.prepare(path.as_ref())?;
-        let go_on = &mut self.take_go_on();
+        let (turn, header) = self.prepare(path.as_ref())?;
         loop {
             let pending = queue::pending();
             let snapshot = Snapshot {
@@ -179,16 +178,18 @@ impl<'a> Checkpoint<'a> {
             };
             let has_place = pending.len() < queue::MOST_PENDING;
             // SAFETY: the borrows and the promises of the calls that added them.
-            if has_place && unsafe { snapshot.take(&mut self.tensors, go_on) }? {
+            if has_place && unsafe { snapshot.take(&mut self.tensors, &mut self.interrupts) }? {
+                self.interrupts.check_now()?;
                 let contents = Contents::new(header, self.tensors, &self.sources)?;
                 // SAFETY: each tensor owns its snapshot, which nothing else writes.
-                return unsafe { queue::push(destination, contents) }.map(SaveFuture);
+                return unsafe { queue::push(turn, contents) }.map(SaveFuture);
             }
             let Some(oldest) = pending.first() else {
-                self.write_here(&destination, header, go_on)?;
-                return Ok(SaveFuture::ended(destination));
+                return self
+                    .write_here(&turn, header)
+                    .map(|()| SaveFuture::ended(turn.destination));
             };
-            oldest.wait_for_end(go_on)?;
+            self.interrupts.wait_until(|| Ok(oldest.has_ended()))?;
         }
     }
 
@@ -215,10 +216,14 @@ impl<'a> Checkpoint<'a> {
         Ok(source)
     }
 
-    /// Checks all that it can, and puts the tensors in the file's order. Gives the file's absolute
-    /// name and its header.
-    fn prepare(&mut self, path: &Path) -> Result<(PathBuf, Vec<u8>)> {
+    /// Checks all that it can, and puts the tensors in the file's order. Gives the header too.
+    fn prepare(&mut self, path: &Path) -> Result<(Turn, Vec<u8>)> {
         callback::forbid()?;
+        if locate::names_an_index(path) {
+            let problem =
+                "a name that ends in .json is for an index of shards; end it in .safetensors";
+            return Err(Error::invalid("path", problem));
+        }
         for Source { stream, uses } in &self.sources {
             stream.queue.wait_for_dependencies(uses)?;
         }
@@ -229,29 +234,19 @@ impl<'a> Checkpoint<'a> {
         }
         let metadata = std::mem::take(&mut self.metadata);
         let header = header::lay_out(&mut self.tensors, metadata, self.structure.as_ref())?;
-        Ok((OutputFile::destination(path).map_err(|error| Error::unwritable(path, error))?, header))
+        let destination =
+            OutputFile::destination(path).map_err(|error| Error::unwritable(path, error))?;
+        Ok((Turn::next(destination), header))
     }
 
-    fn write_here(
-        self,
-        destination: &Path,
-        header: Vec<u8>,
-        go_on: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<()> {
+    fn write_here(mut self, turn: &Turn, header: Vec<u8>) -> Result<()> {
         let contents = Contents::new(header, self.tensors, &self.sources)?;
-        let earlier = queue::pending().into_iter().rfind(|save| save.destination == destination);
-        earlier.map_or(Ok(()), |earlier| earlier.wait_for_end(go_on))?;
+        let earlier =
+            queue::pending().into_iter().rfind(|save| save.destination == turn.destination);
+        self.interrupts
+            .wait_until(|| Ok(earlier.as_ref().is_none_or(|earlier| earlier.has_ended())))?;
         // SAFETY: the borrows and the promises of the calls that added the tensors.
-        unsafe { contents.write(destination, go_on) }
-    }
-
-    /// A function that may be called at any rate.
-    fn take_go_on(&mut self) -> impl FnMut() -> Result<()> + use<'a> {
-        let (mut go_on, mut called_at) = (self.go_on.take(), Instant::now());
-        move || match go_on.as_mut().filter(|_| called_at.elapsed() >= GO_ON_INTERVAL) {
-            Some(go_on) => go_on().inspect(|()| called_at = Instant::now()),
-            None => Ok(()),
-        }
+        unsafe { contents.write(turn, &mut self.interrupts) }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::interrupts::Interrupts;
 use super::tensor::{Source, Tensor, pack};
 use crate::error::{Error, Result};
 use crate::host::pages::Pages;
@@ -28,7 +29,7 @@ impl Snapshot<'_> {
     pub(super) unsafe fn take(
         &self,
         tensors: &mut [Tensor],
-        go_on: &mut dyn FnMut() -> Result<()>,
+        interrupts: &mut Interrupts<'_>,
     ) -> Result<bool> {
         for (position, source) in self.sources.iter().enumerate().filter(|_| !self.on_host) {
             let is_due =
@@ -38,7 +39,7 @@ impl Snapshot<'_> {
         }
         let others = tensors.iter_mut().filter(|each| each.snapshot.is_none()).collect();
         // SAFETY: the caller's promise.
-        unsafe { self.take_on_host(others, go_on) }
+        unsafe { self.take_on_host(others, interrupts) }
     }
 
     /// Leaves them as they are if there is no room.
@@ -48,7 +49,8 @@ impl Snapshot<'_> {
     #[track_caller]
     unsafe fn take_on_device(&self, tensors: Vec<&mut Tensor>, source: &Source<'_>) -> Result<()> {
         let Source { stream, uses } = source;
-        if tensors.is_empty() || !self.fits(bytes_of(&tensors), stream.device().free_memory()?) {
+        let pool = &stream.device().shared.memory;
+        if tensors.is_empty() || !self.fits(bytes_of(&tensors), pool.free_after_releases()?) {
             return Ok(());
         }
         let arrays = Vec::from_iter(tensors.iter().map(|tensor| tensor.array.clone()));
@@ -72,12 +74,10 @@ impl Snapshot<'_> {
     unsafe fn take_on_host(
         &self,
         tensors: Vec<&mut Tensor>,
-        go_on: &mut dyn FnMut() -> Result<()>,
+        interrupts: &mut Interrupts<'_>,
     ) -> Result<bool> {
         let bytes = bytes_of(&tensors);
-        // The system's figure knows nothing of a container's limit.
-        let free = || limits::available_memory().min(limits::memory() / 2);
-        let has_room = bytes < NEGLIGIBLE_BYTES || self.fits(bytes, free());
+        let has_room = bytes < NEGLIGIBLE_BYTES || self.fits(bytes, limits::available_memory());
         let Some(Ok(mut pages)) = has_room.then(|| Pages::new(bytes.max(1))) else {
             return Ok(false);
         };
@@ -87,7 +87,7 @@ impl Snapshot<'_> {
         let arrays = tensors.iter().map(|tensor| (&tensor.array, tensor.source));
         let (mut address, pages) = (pages.as_ptr().expose_provenance(), Arc::new(pages));
         // SAFETY: the caller's promise, and the pages are new and large enough.
-        unsafe { pack(arrays, &streams, address, threads, go_on) }?;
+        unsafe { pack(arrays, &streams, address, threads, interrupts) }?;
         // A child, such as a data loader's worker, would keep the memory for as long as it lives.
         dma_pages::leave_out_of_forks(&(address..address + pages.len()));
         for tensor in tensors {
@@ -130,7 +130,7 @@ mod tests {
             let mut tensors = [Tensor { name, dtype, array, source: Some(0), snapshot: None }];
             let snapshot = Snapshot { sources: &sources, on_host: false, pending_bytes };
             // SAFETY: the buffer outlives the wait, and nothing writes it.
-            assert!(unsafe { snapshot.take(&mut tensors, &mut || Ok(())) }?);
+            assert!(unsafe { snapshot.take(&mut tensors, &mut Interrupts::default()) }?);
             assert_eq!(tensors[0].array.is_on_device(), on_device);
             drop(tensors);
             stream.synchronize()?;

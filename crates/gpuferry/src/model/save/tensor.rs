@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 
+use super::interrupts::Interrupts;
 use crate::error::Result;
 use crate::host::copy::StorePolicy;
 use crate::host::{self, threads};
@@ -13,6 +14,7 @@ use crate::stream::Stream;
 
 /// One thread copies this much of the host's tensors at a time.
 const PORTION_BYTES: usize = 8 << 20;
+const ROUND_BYTES: usize = 512 << 20;
 
 pub(super) struct Tensor {
     pub(super) name: String,
@@ -40,7 +42,7 @@ pub(super) unsafe fn pack<'a>(
     streams: &[&Stream],
     mut address: usize,
     most_threads: usize,
-    go_on: &mut dyn FnMut() -> Result<()>,
+    interrupts: &mut Interrupts<'_>,
 ) -> Result<()> {
     let mut batches = Vec::from_iter(streams.iter().map(|_| None));
     let (mut blocks, mut host_bytes) = (Vec::new(), 0);
@@ -59,9 +61,19 @@ pub(super) unsafe fn pack<'a>(
             })?;
         }
     }
-    threads::share_out(blocks.iter(), most_threads.min(host_bytes / PORTION_BYTES), |block| {
-        // SAFETY: the caller's promise, and no two blocks have a byte of the destination in common.
-        unsafe { host::copy::block(block, StorePolicy::Cached) }
-    });
-    batches.into_iter().flatten().try_for_each(|batch| batch.run(&mut *go_on))
+    // Each round ends at a point where the call can be interrupted.
+    for round in blocks.chunks(blocks.len().div_ceil(host_bytes / ROUND_BYTES + 1).max(1)) {
+        threads::share_out(round.iter(), most_threads.min(host_bytes / PORTION_BYTES), |block| {
+            // SAFETY: the caller's promise, and no two blocks have a byte of the destination in common.
+            unsafe { host::copy::block(block, StorePolicy::Cached) }
+        });
+        interrupts.check()?;
+    }
+    for (stream, batch) in streams.iter().zip(batches) {
+        let Some(batch) = batch else { continue };
+        let earlier_work = stream.record()?;
+        interrupts.wait_until(|| earlier_work.is_complete())?;
+        batch.run(|| interrupts.check())?;
+    }
+    Ok(())
 }

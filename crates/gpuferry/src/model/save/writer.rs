@@ -6,13 +6,13 @@
 
 use std::io::Write;
 use std::ops::DerefMut;
-use std::path::Path;
 use std::sync::Arc;
 
+use super::interrupts::Interrupts;
 use super::tensor::{Source, Tensor, pack};
+use super::turn::Turn;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::host::backoff::Backoff;
 use crate::host::fork_guard::ForkGuard;
 use crate::host::output_file::OutputFile;
 use crate::info::DeviceKind;
@@ -58,20 +58,19 @@ impl Contents {
     ///
     /// # Safety
     /// From the points of `ready` on, the tensors can be read, and nothing writes them.
-    pub(super) unsafe fn write(
-        self,
-        destination: &Path,
-        go_on: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<()> {
-        let failure = |error| Error::unwritable(destination, error);
-        let mut file = OutputFile::create(destination).map_err(failure);
+    pub(super) unsafe fn write(self, turn: &Turn, interrupts: &mut Interrupts<'_>) -> Result<()> {
+        let failure = |error| Error::unwritable(&turn.destination, error);
+        let mut file = OutputFile::create(&turn.destination).map_err(failure);
         let write = |bytes: &[u8]| {
             let file = file.as_mut().map_err(|error| error.clone())?;
             file.write_all(bytes).map(|()| file.start_flush()).map_err(failure)
         };
         // SAFETY: the caller's promise.
-        unsafe { self.for_each_piece(&mut ForkGuard::new(), go_on, write) }?;
-        file?.finish().map_err(failure)
+        unsafe { self.for_each_piece(&mut ForkGuard::new(), interrupts, write) }?;
+        let mut file = file?;
+        file.flush().map_err(failure)?;
+        interrupts.check_now()?;
+        turn.land(|| file.finish()).map_err(failure)
     }
 
     /// Gives `write` all of the file's bytes, in order. It makes all calls of the devices, drops too.
@@ -81,17 +80,18 @@ impl Contents {
     unsafe fn for_each_piece(
         self,
         forks: &mut ForkGuard,
-        go_on: &mut dyn FnMut() -> Result<()>,
+        interrupts: &mut Interrupts<'_>,
         mut write: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         forks.lifted(|| write(&self.header))?;
         let (mut buffer, mut streams) = (self.new_buffer(), Vec::new());
         for (device, event) in &self.ready {
-            // The driver's own wait would keep a core busy.
-            let backoff = Backoff::new();
-            while !event.is_complete()? {
-                forks.lifted(|| go_on().map(|()| backoff.pause()))?;
-            }
+            forks.lifted(|| {
+                interrupts.wait_until(|| {
+                    let _forks = ForkGuard::new();
+                    event.is_complete()
+                })
+            })?;
             streams.push(device.stream_builder().name("saves").build()?);
         }
         let streams = Vec::from_iter(&streams);
@@ -106,8 +106,8 @@ impl Contents {
             let arrays = fitting.iter().map(|part| (&part.array, part.source));
             let start = buffer.as_mut_ptr().expose_provenance();
             // SAFETY: the caller's promise, and they fit the buffer, which is ours alone.
-            unsafe { pack(arrays, &streams, start, 1, &mut || Ok(())) }?;
-            forks.lifted(|| write(&buffer[..filled]).and_then(|()| go_on()))?;
+            unsafe { pack(arrays, &streams, start, 1, &mut Interrupts::default()) }?;
+            forks.lifted(|| write(&buffer[..filled]).and_then(|()| interrupts.check()))?;
         }
         Ok(())
     }
