@@ -68,7 +68,11 @@ def rust_page(owner: str, page: str) -> Iterator[str]:
 
 
 def rust() -> Iterator[str]:
-    folder = TARGET / "doc/gpuferry"
+    yield from rust_crate(TARGET / "doc/gpuferry")
+    yield from rust_crate(TARGET / "doc/gpuferry_cudarc")
+
+
+def rust_crate(folder: Path) -> Iterator[str]:
     for link in re.findall(r'<li><a href="([\w/]+\.\w+\.html)"', (folder / "all.html").read_text()):
         owner = re.sub(r"\w+\.(\w+)\.html", r"\1", link).replace("/", "::")
         yield from (f"{owner}: {line}" for line in rust_page(owner, (folder / link).read_text()))
@@ -93,10 +97,12 @@ def parameters(name: str, function: Any) -> Iterator[str]:
 
 
 def python() -> Iterator[str]:
-    # Its signatures need no PyTorch.
-    with mock.patch.dict(sys.modules, torch=mock.Mock()):
-        for name in gpuferry.torch.__all__:
-            yield from parameters(f"torch.{name}", getattr(gpuferry.torch, name))
+    # Their signatures need neither PyTorch nor Dask.
+    mocks = dict.fromkeys(["torch", "dask", "dask.array", "dask.system", "dask.utils"], mock.Mock())
+    with mock.patch.dict(sys.modules, mocks, distributed=mock.Mock(WorkerPlugin=object)):
+        for module in "dask", "torch":
+            for name in (members := getattr(gpuferry, module)).__all__:
+                yield from parameters(f"{module}.{name}", getattr(members, name))
     for name in gpuferry.__all__:
         thing = getattr(gpuferry, name)
         if not inspect.isclass(thing) or name in CONSTRUCTED:

@@ -3,10 +3,10 @@
     on_gpu = gpuferry.to_device(x, using="torch")    # for torch.from_numpy(x).cuda()
     y = gpuferry.to_host(on_gpu)                     # for on_gpu.cpu().numpy()
 
-`to_device_async` and `to_host_async` return at once. `map_chunks` takes arrays of any size through
-a function on the GPU, and `prefetch` uploads the next batches while you work on this one. `load`
-reads a model from safetensors files, `save_async` writes a checkpoint while training goes on, and
-`trace` says where the time went. With no GPU, all of it runs on a CPU device.
+`to_device_async` and `to_host_async` return at once. `map_chunks` and `reduce_chunks` take arrays
+of any size through a function on the GPU, and `prefetch` uploads the next batches while you work on
+this one. `load` reads a model from safetensors files, `save_async` writes a checkpoint while
+training goes on, and `trace` says where the time went. With no GPU, all runs on a CPU device.
 """
 
 import importlib
@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from gpuferry import _dtypes, _errors, _export, _native
-from gpuferry._chunks import map_chunks
+from gpuferry._chunks import reduce_chunks
 from gpuferry._device import Device, MemoryStats, get_device, set_device, trim
 from gpuferry._errors import (
     ArgumentError,
@@ -39,6 +39,7 @@ from gpuferry._errors import (
 )
 from gpuferry._future import Transfer
 from gpuferry._gpus import device_count
+from gpuferry._grid import ChunkInfo
 from gpuferry._load import load
 from gpuferry._native import DeviceArray, Event
 from gpuferry._pinned import pinned_empty
@@ -49,9 +50,16 @@ from gpuferry._stream import Stream
 from gpuferry._trace import Span, Trace, Verdict, trace
 
 if TYPE_CHECKING:
-    from gpuferry._typed_transfers import to_device, to_device_async, to_host, to_host_async
+    from gpuferry._typed_transfers import (
+        map_chunks,
+        to_device,
+        to_device_async,
+        to_host,
+        to_host_async,
+    )
 else:
     from gpuferry._async import to_device_async, to_host_async
+    from gpuferry._chunks import map_chunks
     from gpuferry._transfer import to_device, to_host
 
 _native.configure(_errors, _dtypes.native, _dtypes.from_dlpack)
@@ -62,6 +70,7 @@ __version__: str = _native.VERSION
 __all__ = [
     "ArgumentError",
     "ArrayTypeError",
+    "ChunkInfo",
     "Device",
     "DeviceArray",
     "DeviceError",
@@ -97,6 +106,7 @@ __all__ = [
     "pin",
     "pinned_empty",
     "prefetch",
+    "reduce_chunks",
     "save",
     "save_async",
     "set_device",
@@ -115,7 +125,7 @@ for _name in __all__:
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`gpuferry.torch` imports PyTorch, so it is loaded only when it is used."""
-    if name == "torch":
-        return importlib.import_module("gpuferry.torch")
+    """These import PyTorch and Dask, so they are loaded only when they are used."""
+    if name in ("dask", "torch"):
+        return importlib.import_module(f"gpuferry.{name}")
     raise AttributeError(f"module 'gpuferry' has no attribute {name!r}")

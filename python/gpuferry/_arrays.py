@@ -80,37 +80,39 @@ def one_on_device(
 
 def is_sparse_or_masked(array: Any) -> bool:
     """Whether it has more to it than dense elements, as nested and quantized tensors do too."""
-    if _is_instance(array, "torch", "Tensor"):
+    if is_instance(array, "torch", "Tensor"):
         return _tensors.is_special(array)
-    if _is_instance(array, "pyarrow", "Array") or _is_instance(array, "pyarrow", "ChunkedArray"):
+    if is_instance(array, "pyarrow", "Array") or is_instance(array, "pyarrow", "ChunkedArray"):
         types = sys.modules["pyarrow"].types
         is_numeric = types.is_integer(array.type) or types.is_floating(array.type)
         return bool(is_numeric and array.null_count)
     scipy = sys.modules.get("scipy.sparse")
-    return _is_instance(array, "numpy.ma", "MaskedArray") or bool(scipy and scipy.issparse(array))
+    return is_instance(array, "numpy.ma", "MaskedArray") or bool(scipy and scipy.issparse(array))
 
 
 def on_host(array: Any, writing: bool = False) -> Host | None:
     """A NumPy array over the same memory, or None if that is no host array."""
     if isinstance(array, np.ndarray | np.generic):
-        if _is_instance(array, "numpy.ma", "MaskedArray") and np.ma.is_masked(array):
+        if is_instance(array, "numpy.ma", "MaskedArray") and np.ma.is_masked(array):
             raise ArrayTypeError("can't move a masked array; move its filled() form, or its parts")
         if writing and isinstance(array, np.generic):
             return None
         array = np.asarray(array)
         is_bits = array.dtype.names and _dtypes.is_supported(array.dtype)
         return array.view(_dtypes.native(array.dtype)) if is_bits else array  # type: ignore[no-any-return]
-    if _is_instance(array, "torch", "Tensor"):
+    if is_instance(array, "torch", "Tensor"):
         return _tensors.as_numpy(array, writing) if array.is_cpu else None
-    if isinstance(array, DeviceArray) or _is_instance(array, "cupy", "ndarray"):
+    if isinstance(array, DeviceArray) or is_instance(array, "cupy", "ndarray"):
         return None
     if type(array).__name__ == "PRNGKeyArray":
         raise ArrayTypeError("can't move JAX's random keys; move their jax.random.key_data")
+    if is_instance(array, "jax", "Array") and getattr(array, "is_deleted", bool)():
+        raise ArrayTypeError("this JAX array is deleted, as after a donation; give the new one")
     with _exporting(array):
         if hasattr(array, "__dlpack_device__"):
             if array.__dlpack_device__()[0] not in (_CPU, _PINNED):
                 return None
-            is_jax = _is_instance(array, "jax", "Array")
+            is_jax = is_instance(array, "jax", "Array")
             return np.asarray(array) if is_jax else np.from_dlpack(array)
         if hasattr(array, "__cuda_array_interface__"):
             return None
@@ -135,7 +137,9 @@ def device_of(array: Any, role: str, fallback: Device | None) -> Device:
     if isinstance(array, DeviceArray):
         ordinal = array.device.ordinal
         return fallback if fallback and fallback.ordinal == ordinal else array.device
-    if _is_instance(array, "torch", "Tensor"):
+    if is_instance(array, "torch", "Tensor"):
+        if array.is_meta:
+            raise ArrayTypeError(f"{role} is on the meta device, and has no memory; give it some")
         kind, ordinal = (_CUDA, array.get_device()) if array.is_cuda else (0, 0)
     elif hasattr(array, "__dlpack_device__"):
         kind, ordinal = array.__dlpack_device__()
@@ -167,10 +171,10 @@ def in_order(
     """
     owners = set() if owners is None else owners
     handle: int | None
-    if _is_instance(array, "torch", "Tensor"):
+    if is_instance(array, "torch", "Tensor"):
         view = _tensors.view_of(array, writing)
         handle = _peers.torch_stream(sys.modules["torch"], array.get_device())
-    elif _is_instance(array, "cupy", "ndarray"):
+    elif is_instance(array, "cupy", "ndarray"):
         view = View(array, array.data.ptr, array.shape, array.strides, array.dtype)
         handle = _peers.cupy_stream(sys.modules["cupy"], array.device.id)
     elif isinstance(array, DeviceArray):
@@ -180,7 +184,7 @@ def in_order(
         owners.add(UNKNOWN_STREAM)
         return array, stream
     elif hasattr(array, "__dlpack__"):
-        if writing and _is_instance(array, "jax", "Array"):
+        if writing and is_instance(array, "jax", "Array"):
             raise ArgumentError("out is a JAX array, which never changes; call without out")
         stream = stream or device._own_stream()
         owners.add(UNKNOWN_STREAM)
@@ -233,7 +237,7 @@ def check_writable(out: Described, role: str) -> None:
         raise ArgumentError(f"{role} is read-only; give a writable array")
 
 
-def _is_instance(array: Any, module: str, name: str) -> bool:
+def is_instance(array: Any, module: str, name: str) -> bool:
     return isinstance(array, getattr(sys.modules.get(module), name, ()))
 
 
@@ -246,7 +250,7 @@ def _exporting(array: Any) -> Iterator[None]:
         raise
     except (BufferError, TypeError, ValueError, RuntimeError, KeyError) as error:
         kind = ExportError if isinstance(error, BufferError) else ArrayTypeError
-        is_jax = _is_instance(array, "jax", "Array")
+        is_jax = is_instance(array, "jax", "Array")
         remedy = "move its shards, or its jax.device_get" if is_jax else "convert it to NumPy first"
         reason = textwrap.shorten(str(error), 200)
         raise kind(f"can't read this {type(array).__name__} ({reason}); {remedy}") from error

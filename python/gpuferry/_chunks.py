@@ -1,72 +1,36 @@
 """Arrays of any size through a function on the device."""
 
-import collections
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpuferry import _arrays, _dtypes, _libraries, _native, _overlap, _pinned
-from gpuferry._arrays import Array, Described, Host
-from gpuferry._errors import (
-    ArgumentError,
-    ArrayTypeError,
-    DeviceError,
-    OutOfMemoryError,
-    whole_number,
-)
-from gpuferry._library import Library
-from gpuferry._native import View
+from gpuferry import _libraries, _progress, _pytree
+from gpuferry._chunk_operands import Operands
+from gpuferry._chunk_run import Run, as_sequence
+from gpuferry._errors import ArgumentError
+from gpuferry._stores import StoreThread
 from gpuferry._stream import Priority, level_of
+from gpuferry._transfer import to_host
 
-# The first chunk shows the results' types, so nothing overlaps it. By default it is this short.
-_FIRST_CHUNK_BYTES = 2 << 20
-
-_Out = TypeVar("_Out", bound=Array | bytearray | Sequence[Any])
-
-
-@overload
-def map_chunks(
-    fn: Callable[..., Any],
-    *arrays: Any,
-    out: _Out,
-    halo: int = ...,
-    chunk: int | None = ...,
-    using: str | None = ...,
-    device: Any = ...,
-    priority: Priority = ...,
-) -> _Out: ...
-@overload
-def map_chunks(
-    fn: Callable[..., Array],
-    *arrays: Any,
-    out: None = ...,
-    halo: int = ...,
-    chunk: int | None = ...,
-    using: str | None = ...,
-    device: Any = ...,
-    priority: Priority = ...,
-) -> Host: ...
-@overload
-def map_chunks(
-    fn: Callable[..., Any],
-    *arrays: Any,
-    out: Any = ...,
-    halo: int = ...,
-    chunk: int | None = ...,
-    using: str | None = ...,
-    device: Any = ...,
-    priority: Priority = ...,
-) -> Any: ...
+Extents: TypeAlias = int | Sequence[int]
+Chunk: TypeAlias = int | None | Sequence[int | None]
+Scale: TypeAlias = float | Fraction | Sequence[float | Fraction]
 
 
 def map_chunks(
     fn: Callable[..., Any],
     *arrays: Any,
     out: Any = None,
-    halo: int = 0,
-    chunk: int | None = None,
+    axis: Extents = 0,
+    halo: Extents = 0,
+    chunk: Chunk = None,
+    scale: Scale = 1,
+    device_budget: int | None = None,
+    with_info: bool = False,
+    progress: bool = False,
     using: str | None = None,
     device: Any = None,
     priority: Priority = "normal",
@@ -75,191 +39,116 @@ def map_chunks(
 
     Args:
         fn: Takes a chunk of each array, which it may change or keep, and returns an array or a
-            tuple of them with as many rows. It is called in order, on this thread, and its work
+            tuple of them, as long along `axis`. It is called in order, on this thread, and its work
             goes to its library's current stream. It should not wait for that.
-        arrays: Host arrays as `to_device` takes them, equally long along axis 0.
-        out: A host array to fill, or a tuple of them. It may be one of `arrays`.
+        arrays: Host arrays as `to_device` takes them, or stores: h5py's datasets, Zarr's arrays, or
+            anything else with `shape`, `dtype` and slicing. All are equally long along `axis`.
+        out: A host array or a store to fill, or a tuple of them. It may be one of `arrays`.
+        axis: The axis to cut, or a tuple of them for tiles. The next three then take a value for
+            each, or one for all.
         halo: `fn` gets up to this many more rows on each side, which are cut from its results.
-        chunk: The rows in a chunk, without the halo. By default they follow from the sizes.
+        chunk: The rows in a chunk, without the halo. By default they follow from the sizes, and
+            from the stores' own chunks.
+        scale: The results' extent as a multiple of the inputs', such as 2 or 1/3.
+        device_budget: The most bytes of device memory for chunks and their results. What else `fn`
+            allocates is not counted.
+        with_info: `fn` also gets a `ChunkInfo`, as its argument `info`.
+        progress: Shows a bar, which needs the package tqdm.
         using: The library whose arrays `fn` gets, as for `to_device`.
         device: As for `to_device`.
         priority: That of the copies, as for `Stream`. Those above normal overtake others.
 
     Returns:
-        `out`, or new NumPy arrays as `fn` returns them, with all rows. After an exception nothing
-        is left running, and `out` may be partly written.
+        `out`, or new NumPy arrays as `fn` returns them, whole. After an exception nothing is left
+        running, and `out` may be partly written.
     """
-    if not callable(fn):
-        raise ArgumentError(f"fn is of type {type(fn).__name__}; give the function first")
-    halo, level = whole_number("halo", halo, 0), level_of(priority)
-    chunk = None if chunk is None else whole_number("chunk", chunk, 1)
-    inputs = [_arrays.host_array(array, f"array {index}") for index, array in enumerate(arrays)]
-    outs = None if out is None else [_arrays.host_array(each, "out", True) for each in _all(out)]
-    rows = _count_rows(inputs, outs or [])
-    library = _libraries.choose(using, device)
-    inputs = _apart(inputs, outs or [], halo)
-    with library.active():
-        run = _Run(fn, library, inputs, halo, level)
-        if outs is not None:
-            run.fill(outs, 0, chunk)
-            return out
-        row_bytes = sum(each.nbytes for each in inputs) // max(rows, 1)
-        first = min(rows, chunk or max(_FIRST_CHUNK_BYTES // max(row_bytes, 1), 1))
-        try:
-            results, is_tuple = run.begin(first)
-        except BaseException:
-            with contextlib.suppress(DeviceError):
-                run.stream.synchronize()
-            raise
-        run.fill(results, first, chunk)
-        return tuple(results) if is_tuple else results[0]
+    _check_function("fn", fn, "give the function first")
+    outs = [] if out is None else as_sequence(out)
+    operands = Operands(arrays, outs, device_budget, axis=axis, halo=halo, chunk=chunk, scale=scale)
+    with _running(fn, operands, with_info, progress, using, device, priority) as run:
+        if out is None:
+            return run.into_new()
+        run.into_out()
+    return out
 
 
-class _Run:
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        library: Library,
-        inputs: list[Host],
-        halo: int,
-        level: int | None,
-    ) -> None:
-        self.fn, self.library, self.inputs, self.halo = fn, library, inputs, halo
-        self.stream, self.level = library.stream(), level
-        # It carries the first chunk, which no pipeline does.
-        self.urgent = None if level == 0 else _native.Stream(library.device, level)
-        self.rows = len(inputs[0])
-        # Results stay referenced until the copies from them have ended.
-        self.recent: collections.deque[object] = collections.deque(maxlen=_native.PIPELINE_DEPTH)
+def reduce_chunks(
+    fn: Callable[..., Any],
+    *arrays: Any,
+    combine: Callable[[Any, Any], Any] | Sequence[Callable[[Any, Any], Any]],
+    axis: Extents = 0,
+    halo: Extents = 0,
+    chunk: Chunk = None,
+    device_budget: int | None = None,
+    with_info: bool = False,
+    progress: bool = False,
+    using: str | None = None,
+    device: Any = None,
+    priority: Priority = "normal",
+) -> Any:
+    """Calls `fn` on the device for each chunk of `arrays`, and combines what it returns there.
 
-    def begin(self, rows: int) -> tuple[list[Host], bool]:
-        """Works on the first rows, and makes whole results of the kind that `fn` gave."""
-        given = min(self.rows, rows + self.halo)
-        chunks = self.library.upload([each[:given] for each in self.inputs], self.urgent)
-        returned = self.stream._run(lambda: self._call(chunks))
-        results = []
-        for array in _all(returned):
-            source = self._trimmed(array, given, 0, rows)
-            shape, dtype = (self.rows, *source.shape[1:]), _dtypes.native(source.dtype)
-            results.append(_pinned.new_result(self.library.device, shape, dtype))
-            if isinstance(source, np.ndarray):
-                results[-1][:rows] = source
-            else:
-                if self.urgent:
-                    self.urgent.wait_event(self.stream.record())
-                _native.copy(self.urgent or self.stream, source, results[-1][:rows])
-        return results, isinstance(returned, tuple | list)
+        total = reduce_chunks(torch.sum, x, combine=torch.add, using="torch")
 
-    def fill(self, outs: list[Host], first: int, chunk: int | None) -> None:
-        if first == self.rows:
-            return
-        outputs = [each if _native.fits_pipeline(each) else each.copy() for each in outs]
-        has_begun = False
+    Args:
+        fn: As for `map_chunks`, but it may return anything. It has to leave out any halo itself,
+            with `chunk[info.inner]`.
+        combine: Takes the result so far and the next chunk's, and returns the new result. It gets
+            the chunks in order. If `fn` returns a tuple, this may be a function for each item.
 
-        def step(rows: int, before: int, after: int, addresses: list[int]) -> None:
-            nonlocal has_begun
-            has_begun = True
-            if (current := self.library.stream()).handle != self.stream.handle:
-                # `fn` has left another stream current.
-                current.wait_event(self.stream.record())
-            given, places = before + rows + after, iter(addresses)
-            sources = [_packed(each, given, next(places)) for each in self.inputs]
-            returned = _all(self._call(self.library.copies(sources)))
-            if len(returned) != len(outputs):
-                raise ArgumentError(
-                    f"fn returned {len(returned)} arrays where {len(outputs)} are due; "
-                    "return one for each of out, and as many for every chunk"
-                )
-            targets = [_packed(each, rows, next(places)) for each in outputs]
-            pairs = zip(returned, targets, strict=True)
-            self.recent.append([self._deliver(*pair, given, before) for pair in pairs])
+    The other arguments are those of `map_chunks`.
 
-        def run() -> None:
-            arrays, rows = (self.inputs, outputs), (first, self.rows)
-            _native.run_pipeline(self.stream, arrays, rows, self.halo, chunk, self.level, step)
+    Returns:
+        The last result, with its arrays as NumPy's, and as NumPy's scalars if they have no axes.
+    """
+    _check_function("fn", fn, "give the function first")
+    for each in as_sequence(combine):
+        _check_function("combine", each, "give a function of two results, such as operator.add")
+    operands = Operands(arrays, [], device_budget, axis=axis, halo=halo, chunk=chunk, scale=1)
+    so_far: list[Any] = []
 
-        try:
-            run()
-        except OutOfMemoryError:
-            if has_begun:
-                raise
-            self.library.device._make_room()
-            run()
-        for output, each in zip(outputs, outs, strict=True):
-            if output is not each:
-                each[...] = output
-
-    def _call(self, chunks: list[Any]) -> Any:
-        try:
-            return self.fn(*chunks)
-        except (TypeError, AttributeError) as error:
-            if "DeviceArray" in str(error):
-                error.add_note(
-                    'Give map_chunks using="torch", "cupy" or "jax" to compute on chunks.'
-                )
-            raise
-
-    def _deliver(self, array: Any, target: View, given: int, before: int) -> Described:
-        source = self._trimmed(array, given, before, target.shape[0])
-        _arrays.check_fit(source, target, "a chunk of out, or of the result so far,")
-        if isinstance(source, View) and self.library.keeps_order(array):
-            _native.queue_copy(self.stream, source, target)
-        else:
-            _native.copy(self.stream, source, target)
-        return source
-
-    def _trimmed(self, array: Any, given: int, before: int, rows: int) -> Host | View:
-        """A result without its halo, ready in the order of our stream."""
-        device = self.library.device
-        source: Described | None = _arrays.on_host(array)
-        if source is None:
-            if (holder := _arrays.device_of(array, "fn's result", device)) is not device:
-                raise ArrayTypeError(f"fn's result is on {holder}; return it on {device}")
-            source, _ = _arrays.in_order(array, device, self.stream)
-        if source.shape[:1] != (given,):
+    def take(part: Any) -> None:
+        if not callable(combine) and len(as_sequence(part)) != len(combine):
             raise ArgumentError(
-                f"fn got {given} rows and returned shape {source.shape}; return as many rows, "
-                "those of the halo included"
+                f"fn returned {len(as_sequence(part))} values, and combine has {len(combine)} "
+                "functions; give one for each"
             )
-        if isinstance(source, np.ndarray):
-            return source[before : before + rows]
-        return _native.rows_of(source, before, rows)
+        so_far[:] = [_combined(combine, so_far[0], part) if so_far else part]
+
+    with _running(fn, operands, with_info, progress, using, device, priority) as run:
+        run.for_each(take)
+        results, structure = _pytree.flatten(so_far[0], "the result")
+        return structure.unflatten([_unwrapped(each) for each in to_host(results)])
 
 
-def _all(arrays: Any) -> Sequence[Any]:
-    return arrays if isinstance(arrays, tuple | list) else [arrays]
+def _combined(combine: Any, so_far: Any, part: Any) -> Any:
+    if callable(combine):
+        return combine(so_far, part)
+    triples = zip(combine, as_sequence(so_far), as_sequence(part), strict=True)
+    combined = tuple(each(first, second) for each, first, second in triples)
+    return combined if isinstance(part, tuple | list) else combined[0]
 
 
-def _packed(like: Host, rows: int, address: int) -> View:
-    return View(None, address, (rows, *like.shape[1:]), None, _dtypes.native(like.dtype))
+def _unwrapped(array: np.ndarray[Any, Any]) -> Any:
+    return array if array.ndim else array[()]
 
 
-def _count_rows(inputs: list[Host], outs: list[Host]) -> int:
-    shapes = [each.shape for each in inputs + outs]
-    if not inputs:
-        raise ArgumentError("map_chunks got no arrays; give at least one after fn")
-    if not all(shape and shape[0] == shapes[0][0] for shape in shapes):
-        raise ArgumentError(
-            f"the arrays have shapes {', '.join(map(str, shapes))}; give all an equal axis 0"
-        )
-    for each in inputs + outs:
-        _dtypes.native(each.dtype)
-    for each in outs:
-        _arrays.check_writable(each, "out")
-    return len(inputs[0])
+def _check_function(name: str, value: Any, remedy: str) -> None:
+    if not callable(value):
+        raise ArgumentError(f"{name} is of type {type(value).__name__}; {remedy}")
 
 
-def _apart(inputs: list[Host], outs: list[Host], halo: int) -> list[Host]:
-    """Inputs that the pipeline can take, and that no result overwrites before they are read."""
-    at_risk = set()
-    for first, second, is_exact in _overlap.sharing(inputs, outs) if outs else ():
-        if first >= len(inputs):
-            raise ArgumentError(
-                f"out[{second - len(inputs)}] shares memory with an earlier one; keep them apart"
-            )
-        if halo or not is_exact:
-            at_risk.add(first)
-    return [
-        each if at not in at_risk and _native.fits_pipeline(each) else each.copy()
-        for at, each in enumerate(inputs)
-    ]
+@contextlib.contextmanager
+def _running(
+    fn: Callable[..., Any],
+    operands: Operands,
+    with_info: bool,
+    progress: bool,
+    using: str | None,
+    device: Any,
+    priority: Priority,
+) -> Iterator[Run]:
+    level, library = level_of(priority), _libraries.choose(using, device)
+    total = sum(each.nbytes for each in operands.inputs)
+    with _progress.bar(total, progress) as count, StoreThread() as stores, library.active():
+        yield Run(fn, with_info, operands, library, level, stores, count)

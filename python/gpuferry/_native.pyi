@@ -12,7 +12,6 @@ _T = TypeVar("_T")
 
 VERSION: str
 MAX_CHECKPOINT_DEPTH: int
-PIPELINE_DEPTH: int
 
 @disjoint_base
 class Device:
@@ -163,6 +162,32 @@ class Job:
     ) -> None: ...
 
 @final
+class Tiles:
+    def __new__(
+        cls,
+        device: Device,
+        axes: Sequence[tuple[int, int, int | None, tuple[int, int], int, Sequence[int]]],
+        cell_bytes: Sequence[Sequence[int]],
+        has_stores: bool,
+        budget: int | None,
+    ) -> Self: ...
+    @property
+    def extents(self) -> list[int]: ...
+    @property
+    def depth(self) -> int: ...
+    def run(
+        self,
+        stream: Stream,
+        count: int,
+        level: int | None,
+        steps: tuple[
+            Callable[[int], Sequence[list[NDArray[Any]]]],
+            Callable[[int, list[int]], None],
+            Callable[[int], None],
+        ],
+    ) -> None: ...
+
+@final
 class CompletionQueue:
     def fileno(self) -> int: ...
     def take(self) -> list[int]: ...
@@ -210,7 +235,6 @@ def queue_duplicates(
 def small_results(sources: Sequence[DeviceArray | View], limit: int) -> list[Any]: ...
 def place_of(array: _Array) -> tuple[int, tuple[int, ...]]: ...
 def transposed(array: DeviceArray | View, axes: Sequence[int]) -> DeviceArray | View: ...
-def rows_of(array: DeviceArray | View, first: int, count: int) -> View: ...
 def copy_all(
     stream: Stream,
     sources: Sequence[_Array],
@@ -240,12 +264,3 @@ def start_save(
     sources: Sequence[tuple[Stream, Sequence[Stream], object]],
 ) -> tuple[Job, list[Job]]: ...
 def fits_pipeline(array: NDArray[Any]) -> bool: ...
-def run_pipeline(
-    stream: Stream,
-    arrays: tuple[list[NDArray[Any]], list[NDArray[Any]]],
-    rows: tuple[int, int],
-    halo: int,
-    chunk_rows: int | None,
-    level: int | None,
-    step: Callable[[int, int, int, list[int]], None],
-) -> None: ...

@@ -2,6 +2,7 @@
 # fmt: off
 # ruff: noqa: E501
 
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from cupy import ndarray as CupyArray
@@ -10,12 +11,15 @@ from torch import Tensor
 
 from gpuferry._arrangement import Order
 from gpuferry._arrays import Array, Host
+from gpuferry._chunks import Chunk, Extents, Scale
 from gpuferry._future import Transfer
 from gpuferry._native import DeviceArray
+from gpuferry._stream import Priority
 
 _K = TypeVar("_K")
 _A = TypeVar("_A", bound=Array)
 _Out = TypeVar("_Out", bound=Array | dict[Any, Any] | list[Any] | tuple[Any, ...])
+_Filled = TypeVar("_Filled", bound=Array | bytearray | Sequence[Any])
 
 class _Options(TypedDict, total=False):
     stream: Any
@@ -29,6 +33,18 @@ class _UploadOptions(_Options, total=False):
 
 class _SnapshotOptions(_Options, total=False):
     snapshot: bool
+
+class _ChunkOptions(TypedDict, total=False):
+    axis: Extents
+    halo: Extents
+    chunk: Chunk
+    scale: Scale
+    device_budget: int | None
+    with_info: bool
+    progress: bool
+    using: str | None
+    device: Any
+    priority: Priority
 
 @overload
 def to_device(x: Array, *, out: None = ..., using: None = ..., **options: Unpack[_UploadOptions]) -> DeviceArray: ...
@@ -133,3 +149,10 @@ def to_host_async(d: list[_A], *, out: None = ..., using: Literal["torch"], **op
 def to_host_async(d: Any, *, out: _Out, using: str | None = ..., **options: Unpack[_SnapshotOptions]) -> Transfer[_Out]: ...
 @overload
 def to_host_async(d: Any, *, out: Any = ..., using: str | None = ..., **options: Unpack[_SnapshotOptions]) -> Transfer[Any]: ...
+
+@overload
+def map_chunks(fn: Callable[..., Any], *arrays: Any, out: _Filled, **options: Unpack[_ChunkOptions]) -> _Filled: ...
+@overload
+def map_chunks(fn: Callable[..., Array], *arrays: Any, out: None = ..., **options: Unpack[_ChunkOptions]) -> Host: ...
+@overload
+def map_chunks(fn: Callable[..., Any], *arrays: Any, out: Any = ..., **options: Unpack[_ChunkOptions]) -> Any: ...

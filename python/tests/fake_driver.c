@@ -173,6 +173,7 @@ CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) DOES(*least = 0,
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority)
     DOES(if (CURRENT->device == setting("FAKE_FULL", -1)) return CUDA_ERROR_OUT_OF_MEMORY;
          *(*stream = malloc(sizeof **stream)) = (struct CUstream_st){OWNER, flags, priority})
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) { return cuStreamCreateWithPriority(stream, flags, 0); }
 CUresult cuStreamDestroy(CUstream stream) ALWAYS(NEEDS_CONTEXT NEEDS_OWN(stream) stream->owner.id = 0)
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) DOES(*context = stream->owner.context)
 CUresult cuStreamGetFlags(CUstream stream, unsigned* flags) DOES(*flags = stream->flags)

@@ -85,6 +85,35 @@ def host_arrays(draw, shapes=shapes, dtypes=dtypes):
     return draw(placed(draw(shapes), draw(dtypes), may_repeat=True))[0]
 
 
+@st.composite
+def cuttings(draw):
+    """A shape, and the axes, halos and chunks to cut it into."""
+    shape = tuple(draw(st.lists(st.integers(0, 13), min_size=1, max_size=3)))
+    axes = draw(st.permutations(range(len(shape))))[: draw(st.integers(1, len(shape)))]
+    return shape, {
+        "axis": tuple(axis - len(shape) * draw(st.booleans()) for axis in axes),
+        "halo": [draw(st.integers(0, 3)) for _ in axes],
+        "chunk": [draw(st.none() | st.integers(2, 6)) for _ in axes],
+    }
+
+
+def neighbours(axes, halos):
+    """A stencil of NumPy's that reaches exactly this far along each axis, and into the corners."""
+
+    def stencil(x):
+        for axis, halo in zip(axes, halos, strict=True):
+            rows = np.arange(x.shape[axis])
+            x = x.take(rows + halo, axis, mode="clip") * 3 + x.take(rows - halo, axis, mode="clip")
+        return x
+
+    return stencil
+
+
+def on_host(fn):
+    """Makes a function of NumPy's take arrays of the device."""
+    return lambda *arrays: fn(*gpuferry.to_host(arrays))
+
+
 def stall(handle=None, seconds=0.2):
     """Keeps a GPU's stream busy, by default PyTorch's current one, and returns the stall's end."""
     import torch

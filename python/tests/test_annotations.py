@@ -48,6 +48,8 @@ def test_each_overload_has_the_keywords_of_its_function():
     overloads = [node for node in body if isinstance(node, ast.FunctionDef)]
     assert overloads
     for node in overloads:
-        names = {each.arg for each in node.args.args + node.args.kwonlyargs}
+        names = {
+            each.arg for each in [*node.args.args, node.args.vararg, *node.args.kwonlyargs] if each
+        }
         names |= options[node.args.kwarg.annotation.slice.id]
         assert names == set(inspect.signature(getattr(gpuferry, node.name)).parameters)

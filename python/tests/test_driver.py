@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from c_programs import HERE, NVIDIA, OLDEST_HEADERS, fake_driver, library_path
-from rig import MIB, random, run_alone, run_command
+from rig import MIB, TARGET, random, run_alone, run_command
 from test_process import FORK_BESIDE_RESULTS
 
 pytestmark = [
@@ -292,3 +292,11 @@ def test_a_driver_that_another_library_started_before_a_fork_is_no_missing_gpu(d
 
 def test_a_fork_copies_live_results_and_no_other_pinned_memory(drivers):
     run_alone(FORK_BESIDE_RESULTS, **drivers["12.0"])
+
+
+def test_the_cudarc_crate_copies_to_and_from_a_slice(drivers):
+    example = TARGET / "debug/examples/cudarc_slice"
+    # The fake driver has no default pool for cudarc to allocate from.
+    variables = os.environ | drivers["12.0"] | {"FAKE_NO_POOLS": "1"}
+    ended = subprocess.run([example], env=variables, capture_output=True, text=True, timeout=60)
+    assert ended.returncode == 0 and "8192 bytes" in ended.stdout, ended.stderr

@@ -39,10 +39,10 @@ mod _native {
         event::Event,
         job::{CompletionQueue, Job},
         model::ModelFiles,
-        operand::{place_of, rows_of, transposed},
+        operand::{place_of, transposed},
         package::configure,
         pinned::PinnedMemory,
-        pipeline::{fits_pipeline, run_pipeline},
+        pipeline::{Tiles, fits_pipeline},
         registration::Registration,
         results::small_results,
         save::{save, start_save},
@@ -54,8 +54,6 @@ mod _native {
 
     #[pymodule_export]
     const MAX_CHECKPOINT_DEPTH: usize = gpuferry::Structure::MAX_DEPTH;
-    #[pymodule_export]
-    const PIPELINE_DEPTH: usize = crate::pipeline::DEPTH;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 

@@ -86,14 +86,3 @@ pub(crate) fn transposed<'py>(array: &Operand<'py>, axes: Vec<usize>) -> Result<
         Err(_) => Bound::new(py, view)?.into_any(),
     })
 }
-
-/// `count` rows of a device array, from `first` on.
-#[pyfunction]
-pub(crate) fn rows_of(array: &Operand<'_>, first: usize, count: usize) -> Result<View> {
-    let Some(elements) = elements_of(array)?.rows(first, count).filter(RawArray::is_on_device)
-    else {
-        return Err(bad_argument(format!("{array} has no rows on the device")));
-    };
-    let (dtype, _owner) = (dtype_of(array)?.unbind(), array.clone().unbind());
-    Ok(View { elements, dtype, writable: false, _owner })
-}

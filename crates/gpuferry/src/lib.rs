@@ -72,6 +72,8 @@ pub use crate::memory::{
     Registered,
 };
 pub use crate::model::{Checkpoint, ModelFiles, SaveFuture, StoredTensor, Structure};
+#[doc(hidden)]
+pub use crate::pipeline::tiles;
 pub use crate::pipeline::{Chunk, FramePipeline, Pipeline, PipelineSummary};
 pub use crate::race::{CallSite, Race, RaceAccess};
 pub use crate::route::{CopyReport, Route, RouteChoice};

@@ -9,6 +9,8 @@ mod run;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod tile_plan;
+pub mod tiles;
 mod tracer;
 
 use std::marker::PhantomData;
@@ -20,14 +22,14 @@ use bytemuck::Pod;
 pub use self::chunk::Chunk;
 use self::chunk_layout::{ChunkLayout, ChunkSource};
 pub use self::frames::FramePipeline;
-use self::operand::{Operand, Role};
+use self::operand::{Operand, Role, raw_endpoint};
 use self::plan::{Plan, Settings};
 use self::run::Run;
 pub use self::summary::PipelineSummary;
 use crate::backend::origin::Origin;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::layout::{Layout, RawArray};
+use crate::layout::RawArray;
 use crate::memory::DeviceBuffer;
 use crate::order::Region;
 use crate::route::RouteChoice;
@@ -192,18 +194,6 @@ impl<'a> Pipeline<'a> {
             ..summary
         })
     }
-}
-
-fn raw_endpoint(array: &RawArray, role: Role) -> Result<Endpoint<'static>> {
-    if array.is_on_device() {
-        let problem = format!("a raw {} is device memory; pass host memory", role.name());
-        return Err(Error::invalid("pipeline", problem));
-    }
-    let (Layout { bytes, .. }, start) = Layout::of_raw(array)?;
-    if role.is_downloaded() {
-        bytes.check_disjoint()?;
-    }
-    Ok(Endpoint::array(start.wrapping_add(bytes.offset), bytes))
 }
 
 /// The operands, cut to a plan.

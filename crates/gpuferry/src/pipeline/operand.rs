@@ -6,6 +6,7 @@ use std::any::{TypeId, type_name};
 use crate::backend::Direction;
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::layout::{Layout, RawArray};
 use crate::route::{Route, RouteChoice};
 use crate::transfer::{Endpoint, RawCopy, choose_pipelined_route};
 
@@ -86,4 +87,16 @@ impl Operand {
             ..self
         }
     }
+}
+
+pub(super) fn raw_endpoint(array: &RawArray, role: Role) -> Result<Endpoint<'static>> {
+    if array.is_on_device() {
+        let problem = format!("a raw {} is device memory; pass host memory", role.name());
+        return Err(Error::invalid("pipeline", problem));
+    }
+    let (Layout { bytes, .. }, start) = Layout::of_raw(array)?;
+    if role.is_downloaded() {
+        bytes.check_disjoint()?;
+    }
+    Ok(Endpoint::array(start.wrapping_add(bytes.offset), bytes))
 }

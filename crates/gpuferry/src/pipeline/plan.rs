@@ -14,17 +14,17 @@ pub(super) const ALIGNMENT: usize = 256;
 /// One chunk each for upload, compute and download, and one queued.
 pub(super) const DEPTH: usize = 4;
 /// Staged copies are posted only when they can run, so it takes more chunks to keep both ways busy.
-const STAGED_DEPTH: usize = 8;
+pub(super) const STAGED_DEPTH: usize = 8;
 
 /// What the link could move in the time that one operand's calls take for each chunk.
 const FIXED_COST_BYTES: usize = 256 << 10;
 /// Staging adds a hand-over between the host and the device at each end.
-const STAGED_FIXED_COST_BYTES: usize = 1 << 20;
+pub(super) const STAGED_FIXED_COST_BYTES: usize = 1 << 20;
 /// Long chunks are multiples of this many rows, so that they start aligned and fill their blocks.
-const ROUND_ROWS: usize = 1024;
+pub(super) const ROUND_ROWS: usize = 1024;
 
 /// A chunk has this many rows for each row of halo on a side, if it can, as halos travel twice.
-const ROWS_PER_HALO_ROW: usize = 16;
+pub(super) const ROWS_PER_HALO_ROW: usize = 16;
 
 /// What the user fixed.
 #[derive(Clone, Debug, Default)]
@@ -220,7 +220,7 @@ fn count_rows(operands: &[Operand], requested: Option<usize>) -> Result<usize> {
 
 /// With n chunks a run pays n fixed costs, and one chunk's transfer that nothing overlaps.
 /// The sum is least where the two are equal.
-fn best_chunk_rows(rows: usize, row_bytes: usize, fixed_cost_bytes: usize) -> usize {
+pub(super) fn best_chunk_rows(rows: usize, row_bytes: usize, fixed_cost_bytes: usize) -> usize {
     let chunks = (rows.saturating_mul(row_bytes) / fixed_cost_bytes).isqrt();
     rows.div_ceil(chunks.max(1))
 }

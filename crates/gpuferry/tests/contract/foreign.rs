@@ -1,10 +1,11 @@
 //! Living in one process with another CUDA library.
 
 use cudarc::driver::{CudaContext, DevicePtr, result, sys};
-use gpuferry::{Result, Route, RouteChoice, StreamKind};
+use gpuferry::{Device, Result, Route, RouteChoice, StreamKind};
+use gpuferry_cudarc::CudarcStream;
 
 use crate::placement::{CHOICES, Placement};
-use crate::rig::{KIB, MIB, Rig, assert_error, assert_same, random};
+use crate::rig::{KIB, MIB, RACE_SIZES, Rig, assert_error, assert_same, random};
 
 crate::cases![
     memory_that_others_pinned_is_copied_whole_or_in_part,
@@ -15,6 +16,7 @@ crate::cases![
     idle_device_memory_goes_back_to_the_others,
     registering_what_others_pinned_harms_nobody,
     a_cudarc_stream_and_buffer_can_be_borrowed,
+    cudarcs_slices_are_copied_after_their_work_on_any_stream,
     a_graph_capture_elsewhere_is_unharmed
 ];
 
@@ -59,6 +61,28 @@ fn registering_what_others_pinned_harms_nobody(rig: &Rig) -> Result<()> {
     theirs.synchronize().unwrap();
     // SAFETY: no copy uses the range any more. It fails if gpuferry has unregistered it.
     unsafe { sys::cuMemHostUnregister(start) }.result().unwrap();
+    Ok(())
+}
+
+fn cudarcs_slices_are_copied_after_their_work_on_any_stream(rig: &Rig) -> Result<()> {
+    let context = CudaContext::new(rig.device.info().ordinal.unwrap()).unwrap();
+    let [busy, theirs] = [(); 2].map(|()| context.new_stream().unwrap());
+    // SAFETY: `busy` outlives it, and captures no graph.
+    let stalled = unsafe { rig.device.foreign_stream(busy.cu_stream().cast()) }?;
+    assert_error!(CudarcStream::new(&Device::cpu()?, theirs.clone()), User, "Device::cuda");
+    let stream = CudarcStream::new(&rig.device, theirs.clone())?;
+    for size in RACE_SIZES {
+        let (values, mut back) = (random::<u8>(size, 1), vec![1; size]);
+        let [mut slice, mut copy] = [(); 2].map(|()| theirs.alloc_zeros::<u8>(size).unwrap());
+        rig.delay(&stalled)?;
+        busy.memset_zeros(&mut slice).unwrap();
+        stream.copy_to_device(&values, &mut slice)?;
+        rig.delay(&stalled)?;
+        busy.memcpy_dtod(&slice, &mut copy).unwrap();
+        stream.copy_to_host(&copy, &mut back)?;
+        assert_same(&back, &values);
+        assert_error!(stream.copy_to_host(&copy.slice(1..), &mut back), LengthMismatch);
+    }
     Ok(())
 }
 

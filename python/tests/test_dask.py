@@ -1,0 +1,106 @@
+"""`gpuferry.dask` on a cluster of processes."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpuferry
+from rig import assert_same, whole
+
+distributed = pytest.importorskip("distributed")
+dask, da = pytest.importorskip("dask"), pytest.importorskip("dask.array")
+
+USING = "numpy" if gpuferry.get_device().ordinal is None else "cupy"
+
+
+def start_cluster():
+    options = {"threads_per_worker": 2, "dashboard_address": "127.0.0.1:0", "host": "127.0.0.1"}
+    return distributed.LocalCluster(n_workers=2, silence_logs=50, **options)
+
+
+@pytest.fixture(scope="module")
+def client():
+    with start_cluster() as cluster, distributed.Client(cluster) as client:
+        client.register_plugin(gpuferry.dask.GpuPlugin())
+        yield client
+
+
+def test_blocks_and_overlaps_agree_with_the_whole_array(client):
+    def rise(x):
+        rows = np.arange(len(x))
+        return x[np.minimum(rows + 2, len(x) - 1)] - x[np.maximum(rows - 1, 0)]
+
+    def numbered(x, block_id=None):
+        return (x[:, 0] * 0 + block_id[0]).astype("i4")
+
+    x, row = whole((90, 70)), whole(70, 1)
+    lazy = da.from_array(x.astype(">f4"), (25, 70))
+    mixed = gpuferry.dask.map_blocks(
+        lambda x, row, k, m: x * k + row + m, lazy, row, 2, m=1, using=USING
+    )
+    assert_same(mixed.compute(), x * 2 + row + 1)
+    tiles = gpuferry.dask.map_overlap(rise, lazy.rechunk(30), depth={0: 2}, using=USING)
+    assert_same(tiles.compute(), rise(x))
+    numbers = gpuferry.dask.map_blocks(numbered, lazy, using=USING, dtype="i4", drop_axis=1)
+    assert_same(numbers.compute(), (np.arange(90) // 25).astype("i4"))
+    with pytest.raises(gpuferry.ArrayTypeError, match="dtype='bool'"):
+        gpuferry.dask.map_blocks(lambda x: x > 0, lazy, using=USING).compute()
+
+
+def test_it_works_under_xarray(client):
+    xarray, x = pytest.importorskip("xarray"), whole((40, 30))
+    labelled = xarray.DataArray(x, {"t": range(40)}, ["t", "y"], attrs={"unit": "K"}).chunk(y=7)
+
+    def difference(a, b):
+        return a - b[:, np.maximum(np.arange(b.shape[1]) - 1, 0)]
+
+    result = gpuferry.dask.map_overlap(
+        difference, labelled, labelled.T, depth={"y": 1}, using=USING
+    )
+    assert result.chunks and result.attrs == {"unit": "K"}
+    xarray.testing.assert_equal(result.compute(), labelled.copy(data=difference(x, x)))
+    with pytest.raises(gpuferry.ArgumentError, match="'z'; choose among"):
+        gpuferry.dask.map_overlap(difference, labelled, depth={"z": 1}, using=USING)
+
+
+def test_mistakes_are_refused_in_the_client():
+    for text, arguments, using in [
+        ("function first", [da.ones(3)], USING),
+        ("from_array", [abs, np.ones(3)], USING),
+        ("using is", [abs, da.ones(3)], "cuda"),
+    ]:
+        with pytest.raises(gpuferry.ArgumentError, match=text):
+            gpuferry.dask.map_blocks(*arguments, using=using)
+
+
+def test_a_killed_workers_successor_gets_its_gpu_and_the_result_is_whole(
+    driver, tmp_path, monkeypatch
+):
+    def die_once(x, block_id=None):
+        if block_id == (5, 0) and not Path(marker).exists():
+            Path(marker).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return x
+
+    def devices():
+        return sorted(client.run(lambda: repr(gpuferry.get_device())).values())
+
+    for variable in driver.items():
+        monkeypatch.setenv(*variable)
+    x, marker = whole((100, 3000)), str(tmp_path / "killed")
+    with (
+        start_cluster() as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        client.register_plugin(gpuferry.dask.GpuPlugin())
+        before, gpus = devices(), 2 if driver else gpuferry.device_count()
+        assert [each.split()[1] for each in before] == [f"cuda:{at % gpus}," for at in range(2)]
+        cores = max(dask.system.CPU_COUNT // max(gpus, 2), 1)
+        assert all(each.endswith(f"workers={cores}>") for each in before)
+        result = gpuferry.dask.map_blocks(die_once, da.from_array(x, (10, -1)), using=None)
+        assert_same(client.compute(result).result(100), x)
+        client.wait_for_workers(2, timeout=100)
+        assert Path(marker).exists() and devices() == before

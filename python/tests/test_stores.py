@@ -1,0 +1,163 @@
+"""`map_chunks` and `reduce_chunks` over HDF5, Zarr, TIFF, and any other store."""
+
+import itertools
+import operator
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gpuferry
+from gpuferry import ArgumentError, map_chunks, reduce_chunks
+from rig import MIB, assert_same, cuttings, neighbours, on_host, random
+
+
+class Plain:
+    """The least that a store has. Its parts are views, and it notes each call."""
+
+    def __init__(self, values, chunks=None, on_call=lambda: None):
+        self.values, self.shape, self.dtype, self.chunks = (
+            values,
+            values.shape,
+            values.dtype,
+            chunks,
+        )
+        self.calls, self.on_call = [], on_call
+
+    def __getitem__(self, index):
+        self.calls.append((index, threading.current_thread()))
+        self.on_call()
+        return self.values[index]
+
+    def __setitem__(self, index, values):
+        self[index][...] = values
+
+
+@pytest.fixture(scope="module", params=["plain", "h5py", "zarr"])
+def make(request, tmp_path_factory):
+    """Makes a compressed store of these values, and a second handle of it."""
+    folder, names = tmp_path_factory.mktemp("stores"), map(str, itertools.count())
+    if request.param == "plain":
+        return lambda values, chunks: [Plain(values.copy(), chunks)] * 2
+    library = pytest.importorskip(request.param)
+
+    def in_hdf5(values, chunks):
+        path, limits = folder / next(names), [None] * len(chunks)
+        options = {"chunks": chunks, "maxshape": limits, "compression": "gzip"}
+        first = library.File(path, "w").create_dataset("x", data=values, **options)
+        return first, library.File(path, "r+")["x"]
+
+    def in_zarr(values, chunks):
+        first = library.create_array(folder / (name := next(names)), data=values, chunks=chunks)
+        return first, library.open(f"{folder}/../{folder.name}/{name}")
+
+    return in_hdf5 if request.param == "h5py" else in_zarr
+
+
+@settings(max_examples=60)
+@given(st.data(), cuttings(), st.sampled_from(["new", "array", "store", "in place"]))
+def test_any_store_gives_the_whole_result_or_stays_unwritten(make, data, cutting, where):
+    shape, options = cutting
+    chunks = st.tuples(*[st.integers(3, 9)] * len(shape))
+    x, fn = random(shape, ">u2"), neighbours(options["axis"], options["halo"])
+    source, again = make(x, data.draw(chunks))
+    out = make(x * 0, data.draw(chunks))[0] if where == "store" else None
+    out = {"array": np.zeros_like(x), "in place": again}.get(where, out)
+    try:
+        result, expected = map_chunks(on_host(fn), source, out=out, **options), fn(x)
+    except ArgumentError as error:
+        assert "out is also an input" in str(error) and len(options["axis"]) > 1
+        result, expected = again, x
+    assert_same(result[...], expected)
+
+
+def test_work_in_place_that_would_go_wrong_is_refused(make):
+    source, again = make(x := random((12, 12), "u2"), (4, 4))
+    for options in {"axis": (0, 1), "halo": 1, "chunk": 2}, {"halo": 4, "chunk": 1}:
+        with pytest.raises(ArgumentError, match="out is also an input"):
+            map_chunks(on_host(np.negative), source, out=again, **options)
+    with pytest.raises(ArgumentError, match="shares"):
+        map_chunks(lambda part: (part, part), x, out=(source, again))
+    assert_same(source[...], x)
+
+
+def test_default_chunks_follow_the_stores_and_one_thread_calls_them():
+    x = random((3000, 30_000))
+    source, out = Plain(x, (30, 999)), Plain(np.zeros_like(x[::2]), (20, 999))
+    map_chunks(on_host(lambda part: part[::2]), source, out=out, scale=0.5)
+    assert_same(out.values, x[::2])
+    assert len(out.calls) > 2 and all(index[0].start % 120 == 0 for index, _ in source.calls)
+    assert len({thread for _, thread in source.calls + out.calls}) == 1
+
+
+def test_reading_goes_on_while_the_function_runs():
+    reads = threading.Semaphore(0)
+
+    def wait_for_the_next_read(part, info):
+        assert all(reads.acquire(timeout=20) for _ in range([2, 1, 1, 0][info.index]))
+        return part
+
+    map_chunks(
+        wait_for_the_next_read, Plain(random(4), None, reads.release), chunk=1, with_info=True
+    )
+
+
+def test_host_memory_is_bounded():
+    class Ones:
+        shape, dtype, total = (400, MIB), np.dtype("u1"), 0
+
+        def __getitem__(self, index):
+            return np.ones((index[0].stop - index[0].start, MIB), "u1")
+
+        def __setitem__(self, index, values):
+            self.total += np.count_nonzero(values)
+
+    tracemalloc.start()
+    out = map_chunks(lambda part: part, Ones(), out=Ones(), chunk=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert out.total == 400 * MIB and peak < 24 * MIB
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+@pytest.mark.parametrize("at", [0, 7, 19])
+def test_a_stores_failure_reaches_the_caller_with_nothing_left_running(own_device, is_written, at):
+    device, calls, x = own_device(), itertools.count(), random((20, 9999))
+
+    def fail():
+        if next(calls) == at:
+            raise OSError("as the test asked")
+
+    stores = [Plain(x.copy(), None, fail), Plain(x.copy())][:: -1 if is_written else 1]
+    with pytest.raises(OSError, match="as the test asked"):
+        map_chunks(lambda part: part, stores[0], out=stores[1], chunk=1)
+    assert not any(thread.is_alive() for store in stores for _, thread in store.calls)
+    assert device.trim() or device.memory_stats().device_in_use == 0
+
+
+def test_a_tiffs_store_is_read(tmp_path):
+    tifffile, _ = map(pytest.importorskip, ["tifffile", "zarr"])
+    x, path = random((5, 70, 90), "u2"), tmp_path / "stack.tif"
+    tifffile.imwrite(
+        path, x, tile=(32, 32), compression="zlib", byteorder=">", photometric="minisblack"
+    )
+    with tifffile.imread(path, aszarr=True) as store:
+        options = {"axis": (1, 2), "chunk": 40, "combine": operator.add}
+        assert reduce_chunks(on_host(np.sum), store, **options) == x.sum()
+
+
+def test_what_is_no_true_store_is_refused():
+    x, same = random((4, 4)), lambda part: part
+    lying, masked = Plain(x), Plain(np.ma.masked_equal(x, x[0, 0]))
+    lying.dtype = np.dtype("f4")
+    for text, array in [
+        ("gave uint8.*float32", lying),
+        ("masked", masked),
+        ("elements of type", Plain(x.astype("U1"))),
+        ("DeviceArray, which is no array in host memory", gpuferry.to_device(x)),
+    ]:
+        with pytest.raises(gpuferry.ArrayTypeError, match=text):
+            map_chunks(same, array)

@@ -1,0 +1,157 @@
+"""Chunks along any axes, results of another size, and reductions agree with the whole array."""
+
+import operator
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gpuferry
+from gpuferry import ArgumentError, map_chunks, reduce_chunks, to_host
+from rig import MIB, assert_same, cuttings, neighbours, on_host, placed, random, whole
+
+
+@settings(max_examples=150)
+@given(st.data(), cuttings(), st.sampled_from(["new", "out", "in place"]))
+def test_a_stencil_in_any_tiles_gives_its_whole_result(data, cutting, where):
+    shape, options = cutting
+    x, _ = data.draw(placed(shape, np.dtype(">u2")))
+    fn = neighbours(options["axis"], options["halo"])
+    out = {"new": None, "out": data.draw(placed(shape, np.dtype("u2")))[0], "in place": x}[where]
+    expected = fn(x)
+    assert_same(map_chunks(on_host(fn), x, out=out, **options), expected)
+
+
+@settings(max_examples=150)
+@given(st.data(), cuttings(), st.booleans(), st.booleans())
+def test_binning_and_upsampling_give_their_whole_result(data, cutting, keeps_rest, has_out):
+    shape, options = cutting
+    axes, x = options["axis"], random(shape, "u2")
+    scales = [data.draw(st.sampled_from([1, 2, 0.5, 1 / 3, Fraction(3, 2)])) for _ in axes]
+    fractions = [Fraction(each).limit_denominator(9) for each in scales]
+    for name in "halo", "chunk":
+        pairs = zip(options[name], fractions, strict=True)
+        options[name] = [size and size * each.denominator for size, each in pairs]
+
+    def resample(part):
+        part = neighbours(axes, options["halo"])(part)
+        for axis, each in zip(axes, fractions, strict=True):
+            count = (np.ceil if keeps_rest else np.floor)(float(part.shape[axis] * each))
+            part = part.take(np.arange(int(count)) * each.denominator // each.numerator, axis)
+        return part
+
+    expected = resample(x)
+    out = np.zeros_like(expected) if has_out else None
+    assert_same(map_chunks(on_host(resample), x, out=out, scale=scales, **options), expected)
+
+
+@settings(max_examples=60)
+@given(cuttings())
+def test_info_says_where_each_chunk_lies(cutting):
+    (shape, options), seen = cutting, []
+    x, visits = random(shape, "u2"), np.zeros(shape, int)
+
+    def total(part, info):
+        assert_same(part := to_host(part), x[info.region_with_halo])
+        assert_same(part[info.inner], x[info.region])
+        visits[info.region] += 1
+        seen.append(info.index)
+        return part[info.inner].sum()
+
+    result = reduce_chunks(total, x, combine=operator.add, with_info=True, **options)
+    assert result == x.sum() and (visits == 1).all() and seen == list(range(len(seen)))
+
+
+@pytest.mark.parametrize("axis", [-1, (0, 1)])
+def test_each_library_works_on_tiles(using, axis):
+    a, b = whole((40, 30, 700)), whole((40, 30, 700) if axis != -1 else 700, 1)
+    options = {"axis": axis, "halo": 2, "chunk": 14, "using": using}
+    total, first = map_chunks(
+        lambda a, b: (a + b, a[..., :2] if axis != -1 else a[0]), a, b, **options
+    )
+    assert_same(total, a + b)
+    assert_same(first, a[..., :2] if axis != -1 else a[0])
+    halved = map_chunks(lambda a: a[:, ::2], a, axis=1, scale=0.5, chunk=8, using=using)
+    assert_same(halved, a[:, ::2])
+
+
+def test_a_short_first_chunk_keeps_to_the_bins():
+    x, numbers = random((3001, 3000)), []
+
+    def thinned(part, info):
+        numbers.append(info.index)
+        return to_host(part)[::3]
+
+    assert_same(map_chunks(thinned, x, scale=np.float32(1 / 3), with_info=True), x[::3])
+    assert numbers == list(range(len(numbers))) and len(numbers) > 1
+
+
+def test_sums_histograms_and_extremes(using):
+    x = whole((300, 500)) % 8
+
+    def summary(part):
+        return part.sum(), (part[..., None] == part[0, 0] * 0 + 3).sum(axis=(0, 1)), part.max()
+
+    larger = on_host(np.maximum)
+    options = {"axis": (0, 1), "chunk": 128, "using": using}
+    total, threes, largest = reduce_chunks(
+        summary, x, combine=[operator.add] * 2 + [larger], **options
+    )
+    assert (total, threes.tolist(), largest) == (x.sum(), [(x == 3).sum()], 7)
+    assert type(total) is np.float32 and type(threes) is np.ndarray
+    columns = reduce_chunks(
+        lambda part: part.sum(axis=0), x, combine=operator.add, chunk=7, using=using
+    )
+    assert_same(columns, x.sum(axis=0))
+
+
+def test_results_are_combined_in_order_and_an_empty_array_is_one_chunk():
+    def first(part):
+        return to_host(part)[:1].tolist()
+
+    assert reduce_chunks(first, np.arange(50), combine=operator.add, chunk=2) == [*range(0, 50, 2)]
+    assert reduce_chunks(first, np.arange(0), combine=operator.add) == []
+
+
+@pytest.mark.parametrize("has_out", [False, True])
+def test_the_budget_chooses_the_chunks(own_device, has_out):
+    device, peaks, x = own_device(), [], random((6, 1000, 1000))
+
+    def measure(part):
+        peaks.append(device.memory_stats().device_in_use)
+        return part
+
+    out = np.zeros_like(x) if has_out else None
+    assert_same(map_chunks(measure, x, out=out, axis=(0, 1), halo=1, device_budget=4e6), x)
+    assert max(peaks) <= 4e6
+    with pytest.raises(ArgumentError, match=r"needs \d+ bytes.*budget is 1000000; raise"):
+        map_chunks(measure, x, out=out, device_budget=1e6)
+
+
+def test_a_bar_counts_all_bytes(capsys):
+    map_chunks(lambda part: part, random(3 * MIB), chunk=MIB, halo=9, progress=True)
+    assert "3.15M/3.15M" in capsys.readouterr().err
+
+
+def test_mistakes_are_refused():
+    x, same, halved = whole((7, 4)), lambda part: part, on_host(lambda part: part[1::2])
+    for text, call in [
+        (r"\(7, 4\); give all an equal axis 2", lambda: map_chunks(same, x, axis=2)),
+        ("distinct axes", lambda: map_chunks(same, x, axis=(0, -2))),
+        ("distinct axes", lambda: map_chunks(same, x, axis=())),
+        ("axis is None", lambda: map_chunks(same, x, axis=None)),
+        ("halo has 2 values, and axis has 1", lambda: map_chunks(same, x, halo=(1, 1))),
+        ("chunk is 3.*multiple of 2", lambda: map_chunks(halved, x, scale=0.5, chunk=3)),
+        ("scale is 0", lambda: map_chunks(same, x, scale=0)),
+        ("scale is nan", lambda: map_chunks(same, x, scale=np.nan)),
+        ("got 7 rows along axis 0.*scale=", lambda: map_chunks(halved, x)),
+        ("scale= how much larger", lambda: map_chunks(halved, x, out=whole((3, 4)))),
+        ("one shorter", lambda: map_chunks(halved, x, out=whole((4, 4)), scale=0.5)),
+        ("device_budget is 0", lambda: map_chunks(same, x, device_budget=0)),
+        ("combine is of type str", lambda: reduce_chunks(same, x, combine="sum")),
+        ("1 values, and combine has 2", lambda: reduce_chunks(same, x, combine=(min, max))),
+    ]:
+        with pytest.raises(gpuferry.ArgumentError, match=text):
+            call()
