@@ -1,4 +1,4 @@
-"""Fails if source files of the libraries, the extension or the Python package import each other.
+"""Fails if source files of a crate or of the Python package import each other.
 
 A Rust name counts for the file that defines it, so a module may re-export what its files define.
 """
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-CRATES = ["crates/gpuferry/src", "crates/gpuferry-preload/src", "crates/gpuferry-python/src"]
+EXTENSION = ROOT / "crates/gpuferry-python/src"
 PACKAGE = ROOT / "python/gpuferry"
 USE = re.compile(r"^\s*(pub(?:\([\w ]+\))? )?use ([^;]+);", re.M)
 UNCOUNTED = re.compile(r"//.*|#\[cfg\(doc\)\]\nuse [^;]+;|#\[cfg\(test\)\]\nmod tests \{[\s\S]*")
@@ -33,7 +33,7 @@ def rust_graph(folder: Path) -> Graph:
     files: dict[Name, Path] = {}
     for file in folder.rglob("*.rs"):
         parts = file.relative_to(folder).with_suffix("").parts
-        files[parts[:-1] if parts[-1] in ("mod", "lib") else parts] = file
+        files[parts[:-1] if parts[-1] in ("mod", "lib", "main") else parts] = file
 
     def absolute(module: Name, path: list[str]) -> Name | None:
         if path[0] == "crate":
@@ -76,7 +76,7 @@ def python_graph() -> Graph:
 
 
 def problems() -> Iterator[str]:
-    for graph in [*(rust_graph(ROOT / crate) for crate in CRATES), python_graph()]:
+    for graph in [*map(rust_graph, ROOT.glob("crates/*/src")), python_graph()]:
         while True:
             try:
                 graphlib.TopologicalSorter(graph).prepare()
@@ -85,7 +85,7 @@ def problems() -> Iterator[str]:
                 cycle = error.args[1][::-1]
                 yield " imports ".join(str(file.relative_to(ROOT)) for file in cycle)
                 graph[cycle[0]].remove(cycle[1])
-    for file in (ROOT / CRATES[1]).glob("*.rs"):
+    for file in EXTENSION.glob("*.rs"):
         if re.search(r'import\("gpuferry|import_exception!', file.read_text()):
             yield f"{file.relative_to(ROOT)} imports the Python package, which imports it"
 

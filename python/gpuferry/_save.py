@@ -58,7 +58,7 @@ def save_async(
     written. If that would be over half of the free memory, or with `snapshot_on_host`, the call
     waits for a download instead.
 
-    The transfer ends once the disk has the file. Saves to one path land in order.
+    The transfer ends once the disk has the file. Saves to one path take effect in order.
     """
     _completions.start()
     name, (contents, by_device, leaves) = _stored.path_of(path), _prepare(tree, metadata)

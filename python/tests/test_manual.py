@@ -14,7 +14,7 @@ PAGES = [
     "docs/large-arrays.md",
     "docs/checkpoints.md",
     "docs/models.md",
-    "docs/python.md",
+    "docs/reference/python.md",
     "docs/tracing.md",
 ]
 

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, Parser, Subcommand};
 use gpuferry::DeviceSelector;
+use gpuferry_bench::Suite;
 
 use crate::npy::{Dtype, Region};
 use crate::run::Scalar;
@@ -120,22 +121,6 @@ impl ViewArguments {
     pub fn are_wanted(&self) -> bool {
         self.timeline || self.trace.is_some() || self.report.is_some()
     }
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum Suite {
-    /// Plain copies of every size, from pageable and pinned memory
-    Copy,
-    /// Rows of every width, a crop of a volume, and a transposed matrix
-    Pitched,
-    /// Thousands of scattered pieces
-    Gather,
-    /// Priorities, urgent copies, the cost of ordering, and drops beside a long kernel
-    Streams,
-    /// A pipeline against the floor of its work, its chunk sizes, and the cost of tracing
-    Overlap,
-    /// Programs with one fault each: their verdicts, and what the advice gains
-    Verdicts,
 }
 
 #[derive(Debug, Args)]

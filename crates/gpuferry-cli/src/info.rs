@@ -3,9 +3,8 @@
 use anyhow::{Result, anyhow};
 use bytesize::ByteSize;
 use gpuferry::{Device, DeviceInfo, DeviceKind, DeviceSelector, Error};
+use gpuferry_report::{Report, describe};
 use serde_json::Value;
-
-use crate::report::{Report, describe};
 
 const REMEDY: &str = "see with nvidia-smi what uses it, or choose another with --device";
 

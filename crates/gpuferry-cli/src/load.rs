@@ -6,10 +6,7 @@ use std::time::Instant;
 use anyhow::Result;
 use bytesize::ByteSize;
 use gpuferry::{Device, Error, ModelFiles, StoredTensor};
-
-use crate::measure::{gigabytes_per_second, milliseconds};
-use crate::progress;
-use crate::report::{Check, Measurement, Report};
+use gpuferry_report::{Check, Measurement, Report, gigabytes_per_second, milliseconds, progress};
 
 /// The bar moves after about this much. Each step ends with an idle link.
 const STEP_BYTES: usize = 256 << 20;

@@ -1,7 +1,6 @@
 //! The `gpuferry` command.
 
 mod arguments;
-mod bench;
 mod collisions;
 mod exec;
 #[cfg(test)]
@@ -9,15 +8,11 @@ mod fuzz;
 mod info;
 mod interrupt;
 mod load;
-mod measure;
 mod npy;
 mod out_of_memory;
 mod output;
-mod progress;
-mod report;
 mod run;
 mod values;
-mod vecadd;
 mod views;
 
 use std::io::{ErrorKind, Write};
@@ -26,9 +21,9 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use gpuferry::{Device, DeviceSelector};
+use gpuferry_report::Report;
 
 use crate::arguments::{Arguments, Command, ViewArguments};
-use crate::report::Report;
 use crate::views::Views;
 
 fn main() -> ExitCode {
@@ -97,11 +92,11 @@ fn perform(wanted: Option<DeviceSelector>, command: Command, is_traced: bool) ->
     match command {
         Command::Exec(_) => unreachable!("it reports by itself, on stderr"),
         Command::Info => info::run(selector()?),
-        Command::Vecadd { n, .. } => vecadd::run(&open_and_tell()?, n, is_traced),
+        Command::Vecadd { n, .. } => gpuferry_bench::vecadd::run(&open_and_tell()?, n, is_traced),
         Command::Load { model, .. } => load::run(&open_and_tell()?, &model, is_traced),
         Command::Run(arguments) => run::run(&open_and_tell()?, &arguments, is_traced),
         Command::Bench { suite, quick, .. } => {
-            bench::run(&open_and_tell()?, selector()?, suite, quick, is_traced)
+            gpuferry_bench::run(&open_and_tell()?, selector()?, suite, quick, is_traced)
         }
         Command::Report { saved, .. } => views::load(&saved),
     }

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use gpuferry::trace::{self, Trace};
+use gpuferry_report::Report;
 use serde_json::{Value, json};
 
 use crate::arguments::ViewArguments;
 use crate::output::Output;
-use crate::report::Report;
 
 /// The files are made before the work, so that a bad path wastes none of it.
 pub struct Views {

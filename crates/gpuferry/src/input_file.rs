@@ -20,10 +20,13 @@ pub(crate) struct InputFile {
 
 impl InputFile {
     pub(crate) fn open(path: &Path) -> Result<Self> {
-        let unreadable = |error| Error::unreadable(path, error);
         // Otherwise opening a pipe would wait for a writer.
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-        let file = file.map_err(unreadable)?;
+        Self::new(file.map_err(|error| Error::unreadable(path, error))?, path)
+    }
+
+    pub(crate) fn new(file: File, path: &Path) -> Result<Self> {
+        let unreadable = |error| Error::unreadable(path, error);
         let metadata = file.metadata().map_err(unreadable)?;
         if !metadata.is_file() {
             return Err(Error::in_file(path, None, "it is not a regular file; save it as one"));

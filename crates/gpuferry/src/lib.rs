@@ -72,9 +72,9 @@ pub use crate::memory::{
     Registered,
 };
 pub use crate::model::{Checkpoint, ModelFiles, SaveFuture, StoredTensor, Structure};
-#[doc(hidden)]
-pub use crate::pipeline::tiles;
 pub use crate::pipeline::{Chunk, FramePipeline, Pipeline, PipelineSummary};
+#[doc(hidden)]
+pub use crate::pipeline::{files, tiles};
 pub use crate::race::{CallSite, Race, RaceAccess};
 pub use crate::route::{CopyReport, Route, RouteChoice};
 pub use crate::stream::{
@@ -91,7 +91,7 @@ pub use crate::transfer::{
 struct Readme;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/layouts.md")]
+#[doc = include_str!("../../../docs/reference/layouts.md")]
 struct LayoutsPage;
 
 #[cfg(doctest)]
@@ -107,9 +107,9 @@ struct CheckpointsPage;
 struct TracingPage;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/streams.md")]
+#[doc = include_str!("../../../docs/reference/streams.md")]
 struct StreamsPage;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/guide.md")]
+#[doc = include_str!("../../../docs/rust.md")]
 struct GuidePage;

@@ -13,12 +13,12 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 use gpuferry::interposition::{Counts, Settings, Summary, Tally};
 use gpuferry::trace;
+use gpuferry_report::Report;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 use crate::arguments::{Arguments, ExecArguments, ViewArguments};
 use crate::collisions;
-use crate::report::Report;
 use crate::views::Views;
 
 /// The three statuses that `env` and `timeout` have for themselves.

@@ -78,14 +78,18 @@ impl Dtype {
         fn reverse_each<const N: usize>(data: &mut [u8]) {
             data.as_chunks_mut::<N>().0.iter_mut().for_each(|number| number.reverse());
         }
-        // A complex number is two floats, each swapped by itself.
-        match if self.kind == Kind::Complex { self.size / 2 } else { self.size } {
+        match self.number_bytes() {
             1 => {}
             2 => reverse_each::<2>(data),
             4 => reverse_each::<4>(data),
             8 => reverse_each::<8>(data),
             other => data.chunks_exact_mut(other).for_each(<[u8]>::reverse),
         }
+    }
+
+    /// A complex element is two numbers, each with a byte order of its own.
+    pub fn number_bytes(self) -> usize {
+        if self.kind == Kind::Complex { self.size / 2 } else { self.size }
     }
 }
 

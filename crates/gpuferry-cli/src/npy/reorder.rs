@@ -4,8 +4,6 @@
 use anyhow::{Context, Result};
 use gpuferry::RawArray;
 
-use crate::measure::filled;
-
 /// The elements in a run. It is no power of two, whose strides would collide in the cache.
 const RUN: usize = 2000;
 
@@ -32,7 +30,7 @@ fn in_tiles(
         shape.iter().zip(&tile).map(|(whole, tile)| whole.div_ceil(*tile)).collect();
     let tile_bytes = tile.iter().product::<usize>() * size;
     let buffer = || {
-        filled(tile_bytes, 0u8).ok().with_context(|| {
+        bytemuck::try_zeroed_vec::<u8>(tile_bytes).ok().with_context(|| {
             format!(
                 "can't allocate {} bytes to turn an input from Fortran to C order; raise the process's memory limit, or save the input in C order",
                 2 * tile_bytes

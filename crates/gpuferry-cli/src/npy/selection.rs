@@ -60,6 +60,11 @@ impl Selection {
         Self { first, axes, size }
     }
 
+    /// The file's number of the first element, and each axis's extent and stride in elements.
+    pub fn layout(&self) -> (usize, Vec<(usize, isize)>) {
+        (self.first, self.axes.iter().map(|axis| (axis.extent, axis.stride)).collect())
+    }
+
     /// Fills `elements` from the selected element number `first` on. `read` does so for the file's.
     pub fn read(
         &self,

@@ -1,14 +1,11 @@
 //! `add` and `copy`. Their results are checked on the host.
 
-use std::ops::Range;
-
 use anyhow::{Result, bail, ensure};
 use gpuferry::{AddKernel, Addable, Chunk, CopyKernel, Device};
 
-use super::Operation;
+use super::operation::{Operation, Reference};
 use crate::arguments::RunArguments;
 use crate::npy::{Input, Kind};
-use crate::report::Check;
 
 pub fn copy(
     device: &Device,
@@ -107,12 +104,18 @@ fn check_elementwise(
 }
 
 impl Operation for CopyKernel {
-    fn launch(&self, chunk: &Chunk<'_>, _first_row: usize) -> gpuferry::Result<()> {
+    fn launch(&self, chunk: &Chunk<'_>) -> gpuferry::Result<()> {
         self.launch(chunk)
     }
 
-    fn check(&self, inputs: &[&[u8]], output: &[u8], _rows: Range<usize>) -> Check {
-        (inputs[0] == output).into()
+    fn reference(&self) -> Option<&dyn Reference> {
+        Some(self)
+    }
+}
+
+impl Reference for CopyKernel {
+    fn agrees(&self, inputs: &[&[u8]], _halo_before: usize, output: &[u8]) -> bool {
+        inputs[0] == output
     }
 }
 
@@ -122,18 +125,23 @@ struct Add<T, F> {
 }
 
 impl<T: Addable, F: Fn(T, T, T) -> bool> Operation for Add<T, F> {
-    fn launch(&self, chunk: &Chunk<'_>, _first_row: usize) -> gpuferry::Result<()> {
+    fn launch(&self, chunk: &Chunk<'_>) -> gpuferry::Result<()> {
         let (a, b) = (chunk.input::<u8>(0)?.cast()?, chunk.input::<u8>(1)?.cast()?);
         self.kernel.launch_on(chunk.stream(), a, b, chunk.output::<u8>(0)?.cast_mut()?)
     }
 
-    fn check(&self, inputs: &[&[u8]], output: &[u8], _rows: Range<usize>) -> Check {
+    fn reference(&self) -> Option<&dyn Reference> {
+        Some(self)
+    }
+}
+
+impl<T: Addable, F: Fn(T, T, T) -> bool> Reference for Add<T, F> {
+    fn agrees(&self, inputs: &[&[u8]], _halo_before: usize, output: &[u8]) -> bool {
         let [a, b, sums] = [inputs[0], inputs[1], output].map(bytemuck::cast_slice::<u8, T>);
         // No early exit, so that the loop is vectorised.
         a.iter()
             .zip(b)
             .zip(sums)
             .fold(true, |right, ((&a, &b), &sum)| right & (self.is_sum)(a, b, sum))
-            .into()
     }
 }

@@ -1,16 +1,14 @@
 //! `smooth`: the mean of three neighbours along axis 0. Its result is checked on the host.
 
 use std::io::Write;
-use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
 use gpuferry::{Chunk, Device, DeviceKind, Kernel, Pod};
 
-use super::Operation;
 use super::builtin::check_arguments;
+use super::operation::{Operation, Reference};
 use crate::arguments::RunArguments;
 use crate::npy::{Dtype, Input, Kind};
-use crate::report::Check;
 
 pub const RESULT: Dtype = Dtype { kind: Kind::Float, size: 4 };
 
@@ -98,7 +96,7 @@ fn boxed<T: Pod>(
 }
 
 impl<F: Fn(&[u8], usize) -> f32> Operation for Smooth<F> {
-    fn launch(&self, chunk: &Chunk<'_>, _first_row: usize) -> gpuferry::Result<()> {
+    fn launch(&self, chunk: &Chunk<'_>) -> gpuferry::Result<()> {
         let (Stencil { row_len, parts, element_bytes }, input) =
             (self.stencil, chunk.input::<u8>(0)?);
         let out_len = chunk.rows() * row_len;
@@ -112,13 +110,17 @@ impl<F: Fn(&[u8], usize) -> f32> Operation for Smooth<F> {
         }
     }
 
-    fn check(&self, inputs: &[&[u8]], output: &[u8], rows: Range<usize>) -> Check {
-        let results = bytemuck::cast_slice::<u8, f32>(output);
-        let is_right = |own| {
-            let (expected, result) = ((self.mean)(inputs[0], own), results[own]);
+    fn reference(&self) -> Option<&dyn Reference> {
+        Some(self)
+    }
+}
+
+impl<F: Fn(&[u8], usize) -> f32> Reference for Smooth<F> {
+    fn agrees(&self, inputs: &[&[u8]], halo_before: usize, output: &[u8]) -> bool {
+        (halo_before..).zip(bytemuck::cast_slice::<u8, f32>(output)).all(|(own, result)| {
+            let expected = (self.mean)(inputs[0], own);
             // Processors differ in which NaN they give.
             expected.to_bits() == result.to_bits() || (expected.is_nan() && result.is_nan())
-        };
-        (rows.start * self.stencil.row_len..rows.end * self.stencil.row_len).all(is_right).into()
+        })
     }
 }

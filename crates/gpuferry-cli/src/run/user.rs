@@ -1,16 +1,15 @@
 //! A kernel from the user's `.cu` or `.ptx` file.
 
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytemuck::{Pod, Zeroable};
 use gpuferry::{Chunk, CudaSource, Device, DeviceKind, Kernel, Module};
 
-use super::{Operation, Scalar};
+use super::operation::{Operation, Reference};
+use super::scalar::Scalar;
 use crate::arguments::RunArguments;
 use crate::npy::Input;
-use crate::report::Check;
 
 const HEADER: &str = include_str!("../../include/gpuferry.cuh");
 const MOST_DIMENSIONS: usize = 8;
@@ -101,8 +100,8 @@ fn load_module(device: &Device, path: &Path, include_paths: &[PathBuf]) -> Resul
 }
 
 impl Operation for UserKernel {
-    fn launch(&self, chunk: &Chunk<'_>, first_row: usize) -> gpuferry::Result<()> {
-        let (rows, row_offset) = (chunk.rows() as u64, (first_row + chunk.row_offset()) as u64);
+    fn launch(&self, chunk: &Chunk<'_>) -> gpuferry::Result<()> {
+        let (rows, row_offset) = (chunk.rows() as u64, chunk.row_offset() as u64);
         let row_len: u64 = self.shape[1..].iter().product();
         let mut shape = self.shape;
         shape[0] = rows;
@@ -132,7 +131,7 @@ impl Operation for UserKernel {
         unsafe { launch.submit() }
     }
 
-    fn check(&self, _inputs: &[&[u8]], _output: &[u8], _rows: Range<usize>) -> Check {
-        Check::Unchecked
+    fn reference(&self) -> Option<&dyn Reference> {
+        None
     }
 }

@@ -96,7 +96,7 @@ fn empty_and_single_values_keep_their_shapes() {
 }
 
 #[test]
-fn files_of_many_windows_stay_within_the_budget_and_may_replace_an_input() {
+fn files_of_many_chunks_stay_within_the_budget_and_may_replace_an_input() {
     let shell = Shell::new();
     let values: Vec<u32> = (0..35_000_007).collect();
     shell.save("a.npy", "<u4", "(5000001, 7)", &values);
@@ -139,6 +139,35 @@ fn a_region_moves_only_its_elements() {
 }
 
 #[test]
+fn seeded_regions_of_up_to_ten_axes_are_read_in_either_order_of_bytes_and_axes() {
+    let (shell, mut rng) = (Shell::new(), fastrand::Rng::with_seed(3));
+    for rank in (1..=10).flat_map(|rank| [rank; 3]) {
+        let (is_swapped, is_fortran) = (rng.bool(), rng.bool());
+        // Each complex element holds its place in the file twice.
+        let to_bytes = if is_swapped { u32::to_be_bytes } else { u32::to_le_bytes };
+        let data = Vec::from_iter((0..3u32.pow(rank)).flat_map(|at| [at, !at]).flat_map(to_bytes));
+        let shape = format!("({})", "3, ".repeat(rank as usize));
+        let header = dict(if is_swapped { ">c8" } else { "<c8" }, is_fortran, &shape);
+        shell.write("in.npy", &npy(1, &header, &data));
+
+        let slices = [("::2", [0, 2]), ("1:", [1, 2]), ("::-2", [2, 0]), ("1::-1", [1, 0])];
+        let picks = Vec::from_iter((0..rank).map(|_| slices[rng.usize(..slices.len())]));
+        let region = Vec::from_iter(picks.iter().map(|pick| pick.0)).join(",");
+        let options = if rng.bool() { "--chunk-rows 1" } else { "" };
+        shell.json(&format!("run copy in.npy -o out.npy --region {region} {options}"));
+
+        // The output keeps the input's order of axes, of which the slowest comes first here.
+        let slowest_first: Vec<_> =
+            if is_fortran { picks.into_iter().rev().collect() } else { picks };
+        let places = slowest_first.iter().fold(vec![0u32], |outer, (_, indices)| {
+            outer.iter().flat_map(|place| indices.map(|index| 3 * place + index)).collect()
+        });
+        let expected = Vec::from_iter(places.into_iter().flat_map(|at| [at, !at]));
+        assert_eq!(shell.load::<u32>("out.npy").1, expected, "{header} {region}");
+    }
+}
+
+#[test]
 fn smooth_repeats_the_edge_whatever_the_chunks() {
     let shell = Shell::new();
     shell.save("a.npy", "|i1", "(4, 2)", &[3i8, 127, 6, 127, -9, 127, 0, 124]);
@@ -157,7 +186,7 @@ fn smooth_repeats_the_edge_whatever_the_chunks() {
 }
 
 #[test]
-fn halos_reach_across_windows() {
+fn halos_reach_across_default_chunks() {
     let shell = Shell::new();
     let values: Vec<u64> = (0..20_000_000).map(|at| 3 * (at / 1000)).collect();
     shell.save("a.npy", "<u8", "(20000, 1000)", &values);

@@ -228,6 +228,11 @@ impl RawArray {
         self.file.as_ref()
     }
 
+    /// Its file, and the same array with the offsets there in place of addresses.
+    pub(crate) fn file_and_offsets(&self) -> Option<(&Arc<InputFile>, Self)> {
+        Some((self.file.as_ref()?, Self { file: None, ..self.clone() }))
+    }
+
     /// Refuses an array in a file, whose addresses are not the memory's.
     #[inline]
     pub(crate) fn check_is_in_memory(&self) -> Result<()> {

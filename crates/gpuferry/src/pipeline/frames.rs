@@ -8,6 +8,7 @@ use bytemuck::Pod;
 use super::chunk_layout::{ChunkLayout, ChunkSource, Part};
 use super::operand::{Operand, Role};
 use super::plan::{ALIGNMENT, DEPTH, check_not_zero};
+use super::results::result_memory;
 use super::run::Run;
 use super::{Chunk, PipelineSummary};
 use crate::backend::origin::Origin;
@@ -188,7 +189,7 @@ where
         if slot.results.len() < slot.result_len {
             // Doubling keeps frames that grow from filling the pinned pool with outgrown blocks.
             let doubled = slot.results.len().saturating_mul(2);
-            slot.results = host_memory(device, slot.result_len.max(doubled))?;
+            slot.results = result_memory(device, slot.result_len.max(doubled))?;
         }
         let result = Endpoint::writing(&mut slot.results[..slot.result_len]);
         let output = Operand::new::<U>(Role::Output, &result)?.routed(device, route);
@@ -229,14 +230,4 @@ fn in_frame(index: usize, error: Error) -> Error {
         Error::InvalidLayout { problem } => invalid(format_args!("in frame {index}, {problem}")),
         other => other,
     }
-}
-
-/// Pinned if possible, which saves the workers a copy.
-fn host_memory<U: Pod>(device: &Device, len: usize) -> Result<Box<dyn DerefMut<Target = [U]>>> {
-    if let Ok(pinned) = device.pinned_zeros(len) {
-        return Ok(Box::new(pinned));
-    }
-    let requested = byte_size::<U>(len)?;
-    let pageable = bytemuck::try_zeroed_vec(len).map_err(|()| Error::OutOfHostMemory { requested });
-    Ok(Box::new(pageable?))
 }

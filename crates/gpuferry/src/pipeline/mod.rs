@@ -1,10 +1,13 @@
 //! Streams host arrays through a kernel in chunks, whose upload, compute and download overlap.
 
+mod arrays;
 mod chunk;
 mod chunk_layout;
+pub mod files;
 mod frames;
 mod operand;
 mod plan;
+mod results;
 mod run;
 mod summary;
 #[cfg(test)]
@@ -19,19 +22,17 @@ use std::time::Instant;
 
 use bytemuck::Pod;
 
+use self::arrays::Arrays;
 pub use self::chunk::Chunk;
-use self::chunk_layout::{ChunkLayout, ChunkSource};
 pub use self::frames::FramePipeline;
 use self::operand::{Operand, Role, raw_endpoint};
-use self::plan::{Plan, Settings};
+use self::plan::Settings;
 use self::run::Run;
 pub use self::summary::PipelineSummary;
 use crate::backend::origin::Origin;
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::layout::RawArray;
-use crate::memory::DeviceBuffer;
-use crate::order::Region;
 use crate::route::RouteChoice;
 use crate::stream::Priority;
 use crate::transfer::{Destination, Endpoint, Source};
@@ -181,51 +182,17 @@ impl<'a> Pipeline<'a> {
         let routed = |operand: Result<Operand>| Ok(operand?.routed(self.device, self.route));
         let operands = self.operands.into_iter().map(routed).collect::<Result<_>>()?;
         let mut arrays = Arrays::new(self.device, operands, &self.settings)?;
-        let depth = arrays.plan.depth.max(1);
+        let depth = arrays.depth().max(1);
         // SAFETY: the operands are borrowed for `'a`, exclusively where they are written, or their adder
         // has vouched for them. Chunks overlap only where they are read, and the run ends with this statement.
         let summary =
             unsafe { Run::new(self.device, &mut arrays, depth, self.priority) }?.run(compute)?;
         Ok(PipelineSummary {
-            depth: arrays.plan.depth,
-            device_bytes: arrays.memory.len(),
+            depth: arrays.depth(),
+            device_bytes: arrays.device_bytes(),
             routes: arrays.operands.iter().map(|operand| operand.route).collect(),
             elapsed: started.elapsed(),
             ..summary
         })
-    }
-}
-
-/// The operands, cut to a plan.
-struct Arrays {
-    operands: Vec<Operand>,
-    plan: Plan,
-    memory: DeviceBuffer<u8>,
-}
-
-impl Arrays {
-    fn new(device: &Device, operands: Vec<Operand>, settings: &Settings) -> Result<Self> {
-        let plan_within = |budget| Plan::new(&operands, settings, budget);
-        let mut plan = plan_within(settings.budget.unwrap_or(device.info().total_memory / 2))?;
-        loop {
-            match DeviceBuffer::unwritten(&device.shared.memory, plan.device_bytes()) {
-                Err(error @ Error::OutOfDeviceMemory { .. }) => {
-                    plan = plan_within(plan.device_bytes() / 2).map_err(|_| error)?
-                }
-                memory => return Ok(Self { operands, plan, memory: memory? }),
-            }
-        }
-    }
-}
-
-impl ChunkSource for Arrays {
-    fn load(&mut self, chunk: usize) -> Result<Option<ChunkLayout>> {
-        let layout = || self.plan.layout(chunk, &self.operands, self.slot(chunk));
-        Ok((chunk < self.plan.chunks()).then(layout))
-    }
-
-    fn slot(&self, chunk: usize) -> Region<'_> {
-        let Plan { depth, slot_bytes, .. } = self.plan;
-        self.memory.elements().region.part(chunk % depth * slot_bytes, slot_bytes)
     }
 }

@@ -80,6 +80,14 @@ impl Operand {
         })
     }
 
+    /// An input of bytes that the workers read from its file.
+    pub(super) fn from_file(array: &RawArray) -> Result<Self> {
+        let in_memory = || Error::invalid("pipeline", "an input is in no file; pass one that is");
+        let (file, offsets) = array.file_and_offsets().ok_or_else(in_memory)?;
+        let operand = Self::new::<u8>(Role::Input, &raw_endpoint(&offsets, Role::Input)?)?;
+        Ok(Self { upload: operand.upload.reading(file), ..operand })
+    }
+
     /// The same on the best route, rather than on the one that suits any memory.
     pub(super) fn routed(self, device: &Device, choice: RouteChoice) -> Self {
         Self {

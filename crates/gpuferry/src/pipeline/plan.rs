@@ -33,6 +33,8 @@ pub(super) struct Settings {
     pub(super) only_rows: Option<Range<usize>>,
     pub(super) halo: usize,
     pub(super) chunk_rows: Option<usize>,
+    /// For all operands of a default chunk together, unless that is shorter than the halo.
+    pub(super) largest_chunk_bytes: Option<usize>,
     pub(super) depth: Option<usize>,
     pub(super) budget: Option<usize>,
 }
@@ -85,8 +87,10 @@ impl Plan {
             output_bytes: 0,
             offsets: vec![0; operands.len()],
         };
-        let chunk_rows =
-            settings.chunk_rows.unwrap_or_else(|| plan.choose_chunk_rows(operands, budget));
+        let largest = settings.largest_chunk_bytes.unwrap_or(usize::MAX);
+        let chunk_rows = settings
+            .chunk_rows
+            .unwrap_or_else(|| plan.choose_chunk_rows(operands, budget, largest));
         plan.chunk_rows = chunk_rows.min(plan.rows.len());
         plan.lay_out(operands);
         if plan.slot_bytes > budget {
@@ -96,7 +100,7 @@ impl Plan {
         Ok(Self { depth: plan.depth.min(plan.chunks()).min(affordable), ..plan })
     }
 
-    fn choose_chunk_rows(&self, operands: &[Operand], budget: usize) -> usize {
+    fn choose_chunk_rows(&self, operands: &[Operand], budget: usize, largest: usize) -> usize {
         let bytes_of = |rows| {
             operands
                 .iter()
@@ -115,7 +119,8 @@ impl Plan {
         let fixed_cost =
             if any_staged(operands) { STAGED_FIXED_COST_BYTES } else { FIXED_COST_BYTES };
         let best = best_chunk_rows(self.rows.len(), row_bytes, fixed_cost * operands.len())
-            .max(self.halo.saturating_mul(ROWS_PER_HALO_ROW));
+            .max(self.halo.saturating_mul(ROWS_PER_HALO_ROW))
+            .min((largest / row_bytes).max(self.halo));
         let step = if best.min(affordable) >= 64 * ROUND_ROWS { ROUND_ROWS } else { 1 };
         (best.div_ceil(step).min(affordable / step) * step).max(1)
     }

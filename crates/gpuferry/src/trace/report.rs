@@ -56,11 +56,23 @@ impl Curve {
 
 impl Report {
     /// Writes [the page](Self::to_html) if the name ends in `.html`, and otherwise [JSON](Self::to_json).
-    /// If the disk is full, an earlier file of that name is kept.
+    /// If the disk is full, an earlier file of that name is kept. The page needs the default feature `html`.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let is_page =
-            path.as_ref().extension().is_some_and(|ending| ending.eq_ignore_ascii_case("html"));
-        let text = if is_page { self.to_html() } else { self.to_json() };
+        let text = match path
+            .as_ref()
+            .extension()
+            .is_some_and(|ending| ending.eq_ignore_ascii_case("html"))
+        {
+            #[cfg(feature = "html")]
+            true => self.to_html(),
+            #[cfg(not(feature = "html"))]
+            true => {
+                let problem =
+                    "a page needs gpuferry's feature `html`; turn it on, or save the trace as JSON";
+                return Err(Error::invalid("trace file", problem));
+            }
+            false => self.to_json(),
+        };
         output_file::write(path.as_ref(), text.as_bytes())
             .map_err(|error| Error::unwritable(path.as_ref(), error))
     }

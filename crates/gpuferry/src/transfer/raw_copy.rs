@@ -85,7 +85,7 @@ impl RawCopy {
     }
 
     /// The same upload, with its source in a file.
-    pub(super) fn reading(self, file: &Arc<InputFile>) -> Self {
+    pub(crate) fn reading(self, file: &Arc<InputFile>) -> Self {
         debug_assert_eq!(self.direction, Direction::Upload);
         Self { file: Some(file.clone()), ..self }
     }

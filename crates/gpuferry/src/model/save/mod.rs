@@ -3,10 +3,10 @@
 mod future;
 mod header;
 mod interrupts;
+mod order;
 mod queue;
 mod snapshot;
 mod tensor;
-mod turn;
 mod writer;
 
 use std::collections::{BTreeMap, HashSet};
@@ -17,9 +17,9 @@ use safetensors::Dtype;
 
 pub use self::future::SaveFuture;
 use self::interrupts::Interrupts;
+use self::order::SaveOrder;
 use self::snapshot::Snapshot;
 use self::tensor::{Source, Tensor};
-use self::turn::Turn;
 use self::writer::Contents;
 use super::structure::Structure;
 use super::{dtype, locate};
@@ -34,7 +34,7 @@ use crate::stream::Stream;
 /// Tensors to save in one safetensors file. They may be on the host and on any devices.
 ///
 /// The file gets its name only when it is whole and on the disk. So an error or a kill leaves any
-/// earlier file of that name as it was. Saves to one path land in the order of their calls.
+/// earlier file of that name as it was. Saves to one path replace its file in the order of their calls.
 ///
 /// ```
 /// # let stream = gpuferry::Device::auto()?.stream()?;
@@ -155,8 +155,8 @@ impl<'a> Checkpoint<'a> {
     /// Writes the file, and returns once it is on the disk. It takes 16 MiB of the host's memory.
     #[track_caller]
     pub fn save(mut self, path: impl AsRef<Path>) -> Result<()> {
-        let (turn, header) = self.prepare(path.as_ref())?;
-        self.write_here(&turn, header)
+        let (order, header) = self.prepare(path.as_ref())?;
+        self.write_here(&order, header)
     }
 
     /// Takes a snapshot of the tensors, which a thread of gpuferry's then writes. Later work on the
@@ -168,7 +168,7 @@ impl<'a> Checkpoint<'a> {
     /// for earlier saves, and at worst writes the file itself.
     #[track_caller]
     pub fn save_async(mut self, path: impl AsRef<Path>) -> Result<SaveFuture> {
-        let (turn, header) = self.prepare(path.as_ref())?;
+        let (order, header) = self.prepare(path.as_ref())?;
         loop {
             let pending = queue::pending();
             let snapshot = Snapshot {
@@ -182,12 +182,12 @@ impl<'a> Checkpoint<'a> {
                 self.interrupts.check_now()?;
                 let contents = Contents::new(header, self.tensors, &self.sources)?;
                 // SAFETY: each tensor owns its snapshot, which nothing else writes.
-                return unsafe { queue::push(turn, contents) }.map(SaveFuture);
+                return unsafe { queue::push(order, contents) }.map(SaveFuture);
             }
             let Some(oldest) = pending.first() else {
                 return self
-                    .write_here(&turn, header)
-                    .map(|()| SaveFuture::ended(turn.destination));
+                    .write_here(&order, header)
+                    .map(|()| SaveFuture::ended(order.destination));
             };
             self.interrupts.wait_until(|| Ok(oldest.has_ended()))?;
         }
@@ -217,7 +217,7 @@ impl<'a> Checkpoint<'a> {
     }
 
     /// Checks all that it can, and puts the tensors in the file's order. Gives the header too.
-    fn prepare(&mut self, path: &Path) -> Result<(Turn, Vec<u8>)> {
+    fn prepare(&mut self, path: &Path) -> Result<(SaveOrder, Vec<u8>)> {
         callback::forbid()?;
         if locate::names_an_index(path) {
             let problem =
@@ -236,17 +236,17 @@ impl<'a> Checkpoint<'a> {
         let header = header::lay_out(&mut self.tensors, metadata, self.structure.as_ref())?;
         let destination =
             OutputFile::destination(path).map_err(|error| Error::unwritable(path, error))?;
-        Ok((Turn::next(destination), header))
+        Ok((SaveOrder::next(destination), header))
     }
 
-    fn write_here(mut self, turn: &Turn, header: Vec<u8>) -> Result<()> {
+    fn write_here(mut self, order: &SaveOrder, header: Vec<u8>) -> Result<()> {
         let contents = Contents::new(header, self.tensors, &self.sources)?;
         let earlier =
-            queue::pending().into_iter().rfind(|save| save.destination == turn.destination);
+            queue::pending().into_iter().rfind(|save| save.destination == order.destination);
         self.interrupts
             .wait_until(|| Ok(earlier.as_ref().is_none_or(|earlier| earlier.has_ended())))?;
         // SAFETY: the borrows and the promises of the calls that added the tensors.
-        unsafe { contents.write(turn, &mut self.interrupts) }
+        unsafe { contents.write(order, &mut self.interrupts) }
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::interrupts::Interrupts;
-use super::turn::Turn;
+use super::order::SaveOrder;
 use super::writer::Contents;
 use crate::backend::callback;
 use crate::error::{Error, Result};
@@ -27,7 +27,7 @@ static QUEUE: Mutex<Option<Queue>> = Mutex::new(None);
 
 struct Queue {
     process: ProcessId,
-    writer: Sender<(Arc<Save>, Turn, Contents)>,
+    writer: Sender<(Arc<Save>, SaveOrder, Contents)>,
     /// The oldest first. Those that have ended are taken out by later calls.
     saves: VecDeque<Arc<Save>>,
 }
@@ -65,16 +65,16 @@ pub(super) fn pending() -> Vec<Arc<Save>> {
 
 /// # Safety
 /// As for [`Contents::write`], for as long as the contents exist.
-pub(super) unsafe fn push(turn: Turn, contents: Contents) -> Result<Arc<Save>> {
+pub(super) unsafe fn push(order: SaveOrder, contents: Contents) -> Result<Arc<Save>> {
     // The driver's exit handlers have to come after ours, and so ours is added again after those.
     static ADDED: [Once; 2] = [const { Once::new() }; 2];
     ADDED[usize::from(contents.needs_gpu())].call_once(|| process::at_exit(finish_at_exit));
-    let (save, mut queue) = (Save::new(turn.destination.clone(), contents.tensor_bytes()), lock());
+    let (save, mut queue) = (Save::new(order.destination.clone(), contents.tensor_bytes()), lock());
     let queue = match &mut *queue {
         Some(queue) => queue,
         none => none.insert(start()?),
     };
-    queue.writer.send((save.clone(), turn, contents)).expect("the thread never ends");
+    queue.writer.send((save.clone(), order, contents)).expect("the thread never ends");
     queue.saves.push_back(save.clone());
     Ok(save)
 }
@@ -87,11 +87,11 @@ fn lock() -> MutexGuard<'static, Option<Queue>> {
 }
 
 fn start() -> Result<Queue> {
-    let (writer, received) = mpsc::channel::<(Arc<Save>, Turn, Contents)>();
+    let (writer, received) = mpsc::channel::<(Arc<Save>, SaveOrder, Contents)>();
     let write_all = move || {
-        for (save, turn, contents) in received {
+        for (save, order, contents) in received {
             // SAFETY: the promise of `push`'s caller.
-            let write = || unsafe { contents.write(&turn, &mut Interrupts::default()) };
+            let write = || unsafe { contents.write(&order, &mut Interrupts::default()) };
             let outcome = catch_unwind(AssertUnwindSafe(write)).unwrap_or_else(|_| {
                 Err(Error::unwritable(
                     &save.destination,

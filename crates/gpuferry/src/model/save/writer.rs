@@ -9,8 +9,8 @@ use std::ops::DerefMut;
 use std::sync::Arc;
 
 use super::interrupts::Interrupts;
+use super::order::SaveOrder;
 use super::tensor::{Source, Tensor, pack};
-use super::turn::Turn;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::host::fork_guard::ForkGuard;
@@ -58,9 +58,13 @@ impl Contents {
     ///
     /// # Safety
     /// From the points of `ready` on, the tensors can be read, and nothing writes them.
-    pub(super) unsafe fn write(self, turn: &Turn, interrupts: &mut Interrupts<'_>) -> Result<()> {
-        let failure = |error| Error::unwritable(&turn.destination, error);
-        let mut file = OutputFile::create(&turn.destination).map_err(failure);
+    pub(super) unsafe fn write(
+        self,
+        order: &SaveOrder,
+        interrupts: &mut Interrupts<'_>,
+    ) -> Result<()> {
+        let failure = |error| Error::unwritable(&order.destination, error);
+        let mut file = OutputFile::create(&order.destination).map_err(failure);
         let write = |bytes: &[u8]| {
             let file = file.as_mut().map_err(|error| error.clone())?;
             file.write_all(bytes).map(|()| file.start_flush()).map_err(failure)
@@ -70,7 +74,7 @@ impl Contents {
         let mut file = file?;
         file.flush().map_err(failure)?;
         interrupts.check_now()?;
-        turn.land(|| file.finish()).map_err(failure)
+        order.publish(|| file.finish()).map_err(failure)
     }
 
     /// Gives `write` all of the file's bytes, in order. It makes all calls of the devices, drops too.

@@ -1,7 +1,10 @@
 //! Draws traces. The terminal and the page share their lanes and their figures.
 
+#[cfg(feature = "html")]
 mod chart;
+#[cfg(feature = "html")]
 mod marks;
+#[cfg(feature = "html")]
 mod page;
 mod terminal;
 
