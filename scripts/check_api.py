@@ -149,8 +149,10 @@ def command() -> Iterator[str]:
             ended = subprocess.run(words, capture_output=True, check=True)
             yield from json_paths("exec --json: ", json.loads(ended.stdout or ended.stderr))
         np.save(Path(folder, "a.npy"), np.ones(9))
+        gpuferry.save(Path(folder, "model.safetensors"), {"weight": np.ones(9)})
         for line in [
             "info",
+            "load model.safetensors",
             "vecadd --n 9",
             "run add a.npy a.npy -o b.npy --trace t.json",
             "report t.json",

@@ -27,7 +27,7 @@ def test_an_interface_that_names_no_stream_comes_after_all_work(torch, size, on_
 def test_a_green_contexts_streams_are_followed(torch):
     pytest.importorskip("torch.cuda.green_contexts")
     run_alone("""
-        import contextlib, torch
+        import pytest, torch
         from torch.cuda.green_contexts import GreenContext
 
         def check(stream=None):
@@ -54,6 +54,8 @@ def test_a_green_contexts_streams_are_followed(torch):
             check(stream)
         green.set_context()
         check()
+        with pytest.raises(ValueError, match="per-thread default stream of a green context"):
+            gpuferry.to_device(np.ones(1), stream=2)
         green.pop_context()
         check()
     """)

@@ -15,17 +15,21 @@
 
 use std::sync::Arc;
 
+use cudarc::driver::sys::CUstreamCaptureStatus;
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 use gpuferry::{CopyReport, Destination, Device, DeviceBuffer, Error, Pod, Result, Source, Stream};
 
 /// One of cudarc's streams, with gpuferry's copies.
 ///
-/// They are ordered as cudarc's own are: after the stream's earlier work, and after the work on the
-/// slice that cudarc has seen on other streams. On return the bytes have arrived.
+/// A copy first waits for the stream's earlier work, and for the work on the slice that cudarc has
+/// seen on other streams. On return the bytes have arrived.
 #[derive(Debug)]
 pub struct CudarcStream {
     device: Device,
     theirs: Arc<CudaStream>,
+    /// Safe code can begin a graph capture on `theirs` at any time, which would record a copy's
+    /// slices rather than run them. So the copies run here.
+    ours: Stream,
 }
 
 impl CudarcStream {
@@ -38,8 +42,12 @@ impl CudarcStream {
                 "the stream is of GPU {ordinal}, and the device is {device}; open Device::cuda({ordinal})"
             )));
         }
-        let wrapped = Self { device: device.clone(), theirs: stream };
-        wrapped.borrowed().map(drop).map(|()| wrapped)
+        if !stream.context().is_primary() {
+            return Err(Error::user(
+                "the stream is not of the GPU's primary context; use one from CudaContext::new",
+            ));
+        }
+        Ok(Self { device: device.clone(), theirs: stream, ours: device.stream()? })
     }
 
     /// Copies anything that gpuferry can read into a `CudaSlice` or a `CudaViewMut` of equal length.
@@ -49,10 +57,11 @@ impl CudarcStream {
         source: impl Source<'a, T>,
         destination: &mut impl DevicePtrMut<T>,
     ) -> Result<CopyReport> {
-        let (stream, len) = (self.borrowed()?, destination.len());
+        self.check_not_captured()?;
+        let len = destination.len();
         let (pointer, _guard) = destination.device_ptr_mut(&self.theirs);
         // SAFETY: the guard stands for exclusive access, and the copy has ended on return.
-        stream.copy(source, &mut unsafe { self.buffer_at(pointer, len) }?)
+        self.ours.copy(source, &mut unsafe { self.buffer_at(pointer, len) }?)
     }
 
     /// Copies a `CudaSlice` or a view of one into anything of equal length that gpuferry can write.
@@ -62,17 +71,18 @@ impl CudarcStream {
         source: &impl DevicePtr<T>,
         destination: impl Destination<'a, T>,
     ) -> Result<CopyReport> {
-        let (stream, (pointer, _guard)) = (self.borrowed()?, source.device_ptr(&self.theirs));
+        self.check_not_captured()?;
+        let (pointer, _guard) = source.device_ptr(&self.theirs);
         // SAFETY: the guard stands for shared access, and the copy only reads, and has ended on return.
-        stream.copy(&unsafe { self.buffer_at(pointer, source.len()) }?, destination)
+        self.ours.copy(&unsafe { self.buffer_at(pointer, source.len()) }?, destination)
     }
 
-    /// Made for each call, since a per-thread default stream is another one on each thread.
-    fn borrowed(&self) -> Result<Stream> {
-        self.theirs.context().bind_to_thread().map_err(Error::user)?;
-        // SAFETY: `theirs` outlives each use. A capture that has begun is refused. One that another
-        // thread begins meanwhile makes the driver fail the call, as it would cudarc's own.
-        unsafe { self.device.foreign_stream(self.theirs.cu_stream().cast()) }
+    /// Waiting for the stream would spoil its capture.
+    fn check_not_captured(&self) -> Result<()> {
+        match self.theirs.capture_status().map_err(Error::user)? {
+            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
+            _ => Err(Error::user("a graph is being captured on the stream; copy before or after")),
+        }
     }
 
     /// # Safety
@@ -80,7 +90,8 @@ impl CudarcStream {
     unsafe fn buffer_at<T: Pod>(&self, pointer: u64, len: usize) -> Result<DeviceBuffer<T>> {
         // cudarc keeps the error of a wait for another stream, rather than return it.
         self.theirs.context().check_err().map_err(Error::user)?;
-        // SAFETY: the caller's promise, and cudarc has ordered its other work before this stream's.
+        self.theirs.synchronize().map_err(Error::user)?;
+        // SAFETY: the caller's promise. cudarc has ordered its other work before `theirs`, which has ended.
         Ok(unsafe { self.device.foreign_buffer(pointer, len, ()) }?)
     }
 }

@@ -62,7 +62,7 @@ impl From<Error> for Failure {
             Error::PinnedOverlap { .. } => bad_argument(
                 "a part of this array is pinned already; pin one array that holds them both".into(),
             ),
-            Error::RowOutOfRange { .. } => Self::Named("RowIndexError", message),
+            Error::RowIndexOutOfRange { .. } => Self::Named("RowIndexError", message),
             Error::OutOfDeviceMemory { requested, free, .. } => Self::Named(
                 "OutOfMemoryError",
                 format!(
@@ -78,7 +78,7 @@ impl From<Error> for Failure {
                     .into(),
             ),
             Error::InvalidModelFile { .. } => Self::Named("ModelFileError", message),
-            Error::NoSuchTensor { .. } => Self::Named("MissingTensorError", message),
+            Error::MissingTensor { .. } => Self::Named("MissingTensorError", message),
             Error::Io { error, .. } | Error::Unreadable { error, .. } => {
                 // Python chooses the class by the number, which our own refusals lack.
                 let number = error.raw_os_error().unwrap_or(match error.kind() {

@@ -64,7 +64,7 @@ impl Future {
 impl Job {
     /// The caller has given up the interpreter's lock.
     pub(crate) fn start(batch: Batch<'_>, device: Py<Device>, operands: Py<PyAny>) -> Result<Self> {
-        let future = Future::Copy(batch.start(operands).map_err(Error::from)?);
+        let future = Future::Copy(batch.run_async(operands).map_err(Error::from)?);
         Ok(Self { future: Local::new(future), device: Some(device) })
     }
 

@@ -61,7 +61,7 @@ pub enum Error {
         "index {index}, at position {position}, is out of range for a table of {table_rows} rows; use indices of at least -{table_rows} and below {table_rows}"
     )]
     #[non_exhaustive]
-    RowOutOfRange { index: String, position: usize, table_rows: usize },
+    RowIndexOutOfRange { index: String, position: usize, table_rows: usize },
 
     /// Something from one device was used on another.
     #[error("this {what} belongs to another device; create it on the device that uses it")]
@@ -204,7 +204,7 @@ pub enum Error {
     /// A model has no tensor of this name.
     #[error("{} has no tensor {}; {hint}", .path.display(), quoted(.name))]
     #[non_exhaustive]
-    NoSuchTensor { path: Box<Path>, name: Box<str>, hint: Box<str> },
+    MissingTensor { path: Box<Path>, name: Box<str>, hint: Box<str> },
 
     /// A file is no trace that this version can read.
     #[error("{problem}")]

@@ -78,6 +78,7 @@ impl Device {
     ///
     /// # Safety
     /// As for [`unwritten`](Self::unwritten).
+    #[doc(hidden)]
     pub unsafe fn pinned_reused<T: Pod>(&self, len: usize) -> Option<PinnedBuffer<T>> {
         PinnedBuffer::reused(&self.shared.pinned, len)
     }
@@ -120,6 +121,7 @@ impl Device {
     /// # Safety
     /// That range can be read, and written too if it `is_writable`, until `owner` is dropped. Any
     /// thread may drop `owner`, and that drop must not call gpuferry.
+    #[doc(hidden)]
     pub unsafe fn register_raw(
         &self,
         array: &RawArray,

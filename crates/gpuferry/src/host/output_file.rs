@@ -31,6 +31,7 @@ const MOST_LINKS: usize = 40;
 /// # Ok::<(), std::io::Error>(())
 /// ```
 #[derive(Debug)]
+#[doc(hidden)]
 pub struct OutputFile {
     destination: PathBuf,
     file: File,

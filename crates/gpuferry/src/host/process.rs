@@ -44,8 +44,8 @@ pub(crate) fn program_name() -> String {
 }
 
 pub(crate) fn is_main_thread() -> bool {
-    // SAFETY: it takes nothing, and only returns a number.
-    u32::try_from(unsafe { libc::gettid() }) == Ok(std::process::id())
+    // SAFETY: it takes nothing, and only returns a number. glibc has no `gettid` before 2.30.
+    u32::try_from(unsafe { libc::syscall(libc::SYS_gettid) }) == Ok(std::process::id())
 }
 
 /// The forking thread calls the first before each fork, and then one of the others in each process.

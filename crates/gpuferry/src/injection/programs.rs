@@ -154,7 +154,7 @@ fn batch(device: &Device, _: &dyn Fn()) -> Result<()> {
             let to = RawArray::on_host(part.as_mut_ptr() as usize, &[part.len()], 4);
             down.copy(&to.packed_on_device(buffer.device_ptr() as usize + offset), &to)?;
         }
-        down.start(places)?.wait()?;
+        down.run_async(places)?.wait()?;
     }
     assert!(back == values && *pinned == values);
     Ok(())

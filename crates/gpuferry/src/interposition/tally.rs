@@ -160,7 +160,7 @@ impl fmt::Display for Counts {
             write!(f, "gpuferry: took {}, at {speed}", self.taken)?;
         }
         self.passed.iter().try_for_each(|(reason, count)| {
-            write!(f, "\ngpuferry: left {count} to the driver: {reason}")
+            write!(f, "\ngpuferry: passed {count} to the driver: {reason}")
         })
     }
 }

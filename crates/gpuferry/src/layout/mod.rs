@@ -53,6 +53,7 @@ impl Layout<u8> {
     /// The bytes of an array's elements, in row-major order and native byte order, and the lowest
     /// address among them, from which the layout counts. It fails if more than 8 axes are left once
     /// all that can be merged are, or if the array is converted or its rows are taken by index.
+    #[doc(hidden)]
     pub fn of_raw(array: &RawArray) -> Result<(Self, usize)> {
         array.check_is_in_memory()?;
         if array.converted.is_some() || array.taken.is_some() {

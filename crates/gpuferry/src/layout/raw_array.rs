@@ -158,6 +158,7 @@ impl RawArray {
 
     /// Up to `count` indices of the first axis, from `first` on. `None` if it has no axis, or is
     /// from [`take_rows`](Self::take_rows).
+    #[doc(hidden)]
     pub fn rows(&self, first: usize, count: usize) -> Option<Self> {
         self.taken.is_none().then_some(())?;
         let (mut rows, skipped) =

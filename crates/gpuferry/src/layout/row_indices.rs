@@ -35,7 +35,7 @@ impl RowIndices {
             None => Ok(Self { rows, table_rows, is_repeated_later: OnceLock::new() }),
             Some(position) => {
                 let index = number(indices[position]).to_string();
-                Err(Error::RowOutOfRange { index, position, table_rows })
+                Err(Error::RowIndexOutOfRange { index, position, table_rows })
             }
         }
     }

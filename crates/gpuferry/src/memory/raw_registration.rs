@@ -10,6 +10,7 @@ use super::pinned_pool::Registration;
 /// Unpinning waits for the whole GPU. So dropping this leaves the memory and its owner with the pinned
 /// pool, as dropping a [`Registered`](crate::Registered) does.
 #[must_use = "it may be unpinned once this is dropped"]
+#[doc(hidden)]
 pub struct RawRegistration(pub(crate) Option<Arc<Registration>>);
 
 impl RawRegistration {

@@ -71,7 +71,7 @@ impl ModelFiles {
         &self.tensors
     }
 
-    /// The one with this name, or else [`Error::NoSuchTensor`].
+    /// The one with this name, or else [`Error::MissingTensor`].
     pub fn tensor(&self, name: &str) -> Result<&StoredTensor> {
         let found = self.positions.get(name).map(|&position| &self.tensors[position]);
         found.ok_or_else(|| {
@@ -84,7 +84,7 @@ impl ModelFiles {
                 Some(similar) => format!("it has {}", quoted(similar)),
                 None => format!("choose one of its {}", self.tensors.len()),
             };
-            Error::NoSuchTensor { path: (*self.path).into(), name: name.into(), hint: hint.into() }
+            Error::MissingTensor { path: (*self.path).into(), name: name.into(), hint: hint.into() }
         })
     }
 

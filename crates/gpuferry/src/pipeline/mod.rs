@@ -25,14 +25,13 @@ use bytemuck::Pod;
 use self::arrays::Arrays;
 pub use self::chunk::Chunk;
 pub use self::frames::FramePipeline;
-use self::operand::{Operand, Role, raw_endpoint};
+use self::operand::{Operand, Role};
 use self::plan::Settings;
 use self::run::Run;
 pub use self::summary::PipelineSummary;
 use crate::backend::origin::Origin;
 use crate::device::Device;
 use crate::error::Result;
-use crate::layout::RawArray;
 use crate::route::RouteChoice;
 use crate::stream::Priority;
 use crate::transfer::{Destination, Endpoint, Source};
@@ -92,25 +91,6 @@ impl<'a> Pipeline<'a> {
     /// Adds an array that is uploaded, changed on the device, and downloaded to where it was.
     pub fn in_place<T: Pod>(self, mut values: impl Destination<'a, T>) -> Self {
         self.with::<T>(Role::InPlace, values.endpoint())
-    }
-
-    /// Adds another library's host array as an input of `u8`: the bytes of its elements, in row-major
-    /// order and native byte order. Set [`rows`](Self::rows) too.
-    ///
-    /// # Safety
-    /// Its elements stay valid until the run has ended. Nothing writes them meanwhile, except a raw
-    /// output that has each in the same row, if there is no halo. The gaps between them are never touched.
-    pub unsafe fn raw_input(self, array: &RawArray) -> Self {
-        self.with::<u8>(Role::Input, raw_endpoint(array, Role::Input))
-    }
-
-    /// Like [`raw_input`](Self::raw_input), for an output.
-    ///
-    /// # Safety
-    /// Its elements stay valid and writable until the run has ended, and nothing but such an input uses
-    /// them meanwhile.
-    pub unsafe fn raw_output(self, array: &RawArray) -> Self {
-        self.with::<u8>(Role::Output, raw_endpoint(array, Role::Output))
     }
 
     fn with<T: Pod>(mut self, role: Role, memory: Result<Endpoint<'_>>) -> Self {

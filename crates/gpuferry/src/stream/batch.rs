@@ -23,23 +23,26 @@ const MOST_PARTS_IN_BACKGROUND: usize = 1 << 16;
 /// another language moves its arrays.
 ///
 /// Small arrays travel together, so thousands of them cost little more than their bytes. The copies
-/// come after the stream's earlier work, unless all are uploads into new memory. They run in any
-/// order, except that of two with overlapping destinations the later one wins.
+/// come after the stream's earlier work. They run in any order, but where two destinations overlap,
+/// the copy that was added later wins.
 ///
 /// ```
 /// use gpuferry::RawArray;
 ///
-/// # let stream = gpuferry::Device::auto()?.stream()?;
-/// let big_endian = [0u8, 1, 0, 2];
+/// let gpu = gpuferry::Device::auto()?;
+/// let (stream, big_endian, mut numbers) = (gpu.stream()?, [0u8, 1, 0, 2], gpu.zeros::<u16>(2)?);
 /// let source = RawArray::on_host(big_endian.as_ptr() as usize, &[2], 2).byte_swapped(2)?;
-/// let mut batch = stream.batch();
-/// // SAFETY: the array outlives the batch, and the buffer is read only afterwards.
-/// let places = unsafe { batch.copy_to_new(&[source]) }?;
-/// batch.run(|| Ok(()))?;
-/// assert_eq!(stream.download(places[0].0.cast::<u16>()?)?, [1, 2]);
+/// stream.with_raw(|raw| {
+///     let mut batch = stream.batch();
+///     let destination = source.packed_on_device(raw.write(&mut numbers)? as usize);
+///     // SAFETY: both arrays outlive the batch, and nothing else uses them meanwhile.
+///     unsafe { batch.copy(&source, &destination) }?;
+///     batch.run(|| Ok(()))
+/// })?;
+/// assert_eq!(stream.download(&numbers)?, [1, 2]);
 /// # Ok::<(), gpuferry::Error>(())
 /// ```
-#[must_use = "nothing moves until `run`, `start` or `queue`"]
+#[must_use = "nothing moves until `run` or `run_async`"]
 pub struct Batch<'a> {
     stream: &'a Stream,
     copies: Copies,
@@ -93,12 +96,14 @@ impl<'a> Batch<'a> {
 
     /// Adds a copy of each source into new device memory, in row-major order and native byte order.
     /// For each it gives a buffer and an offset in it. Four or more sources under 2 MiB share
-    /// buffers of about 64 MiB, in which each is aligned to 256 bytes.
+    /// buffers of about 64 MiB, in which each is aligned to 256 bytes. A batch of nothing but such
+    /// uploads doesn't wait for the stream's earlier work.
     ///
     /// # Safety
     /// As for [`copy`](Self::copy). Only those bytes of the buffers are ever read that the batch
     /// has written, and no other copy of the batch uses them.
     #[track_caller]
+    #[doc(hidden)]
     pub unsafe fn copy_to_new(
         &mut self,
         sources: &[RawArray],
@@ -118,17 +123,18 @@ impl<'a> Batch<'a> {
 
     /// Says that the host's destinations have just been allocated. Downloads into pages that were
     /// never touched are faster in other portions.
+    #[doc(hidden)]
     pub fn into_fresh_pages(self) -> Self {
         Self { has_fresh_pages: true, ..self }
     }
 
-    /// Runs the copies and waits for them. After each gigabyte or so it calls `go_on`, whose error
+    /// Runs the copies and waits for them. After each gigabyte or so it calls `check_interrupt`, whose error
     /// ends the batch there. Nothing is left running after any error.
     #[track_caller]
-    pub fn run(mut self, go_on: impl FnMut() -> Result<()>) -> Result<()> {
+    pub fn run(mut self, check_interrupt: impl FnMut() -> Result<()>) -> Result<()> {
         let _origin = self.stream.attribute();
         let keep_order = self.copies.settle_overlaps();
-        self.run_in_rounds(keep_order, go_on)
+        self.run_in_rounds(keep_order, check_interrupt)
     }
 
     /// Starts the copies as [`Stream::copy_async`] does, and returns at once. The future owns
@@ -137,7 +143,7 @@ impl<'a> Batch<'a> {
     /// If the address ranges of two destinations overlap without being equal, the copies have to run
     /// in order. Then this call waits for them, as it does for over 65,536 large or strided copies.
     #[track_caller]
-    pub fn start<B: Send + 'static>(
+    pub fn run_async<B: Send + 'static>(
         mut self,
         operands: B,
     ) -> Result<CopyFuture<B>, HandoverError<B>> {
@@ -167,10 +173,11 @@ impl<'a> Batch<'a> {
     /// Queues copies that are all within the device, and returns at once. They end in the stream's
     /// order. Until then, neither `read` nor the new buffers are released or written by other calls.
     #[track_caller]
+    #[doc(hidden)]
     pub fn queue(mut self, read: &[&DeviceBuffer<u8>]) -> Result<()> {
         let _origin = self.stream.attribute();
         if self.uses_host {
-            return Err(Error::invalid("queue", "a side is host memory; use run or start"));
+            return Err(Error::invalid("queue", "a side is host memory; use run or run_async"));
         }
         let read = read.iter().map(|buffer| buffer.elements().region.used(Access::Read));
         let written = self.new_buffers.iter().map(|new| new.elements().region.used(Access::Write));
@@ -185,7 +192,11 @@ impl<'a> Batch<'a> {
         queued.map(drop)
     }
 
-    fn run_in_rounds(&self, keep_order: bool, mut go_on: impl FnMut() -> Result<()>) -> Result<()> {
+    fn run_in_rounds(
+        &self,
+        keep_order: bool,
+        mut check_interrupt: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
         self.stream.queue.enter()?;
         let spare = &self.stream.device.shared.spare_queues;
         let idle = (!self.follows_stream).then(|| spare.lease()).transpose()?;
@@ -196,7 +207,8 @@ impl<'a> Batch<'a> {
                 || round.len() == MOST_PARTS_AT_ONCE
                 || bytes + copy.bytes() > Copies::LARGEST_PART;
             if is_full && !round.is_empty() {
-                self.run_round(&std::mem::take(&mut round), queue).and_then(|()| go_on())?;
+                self.run_round(&std::mem::take(&mut round), queue)
+                    .and_then(|()| check_interrupt())?;
                 bytes = 0;
             }
             bytes += copy.bytes();

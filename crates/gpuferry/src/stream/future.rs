@@ -65,6 +65,7 @@ impl<B> CopyFuture<B> {
 
     /// Has `waker` woken once the copy has ended, or wakes it now. It replaces the waker of any
     /// earlier call or poll. Wakers run on gpuferry's progress thread, so they should be brief.
+    #[doc(hidden)]
     pub fn wake_at_end(&self, waker: &Waker) {
         if self.job.as_ref().map_or(true, |job| job.outcome_or_wake(waker).is_some()) {
             waker.wake_by_ref();

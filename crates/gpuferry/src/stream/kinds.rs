@@ -48,7 +48,8 @@ impl Device {
 
     /// Borrows another library's `CUstream` or `cudaStream_t`, with its kind and its priority.
     /// Null and 1 are the legacy default stream, and 2 is this thread's. A stream of a green context on
-    /// this GPU serves too, and while such a context is current, null and 1 are its default stream.
+    /// this GPU serves too, and while such a context is current, null and 1 are its default stream,
+    /// and 2 is refused.
     ///
     /// On the CPU device, the handle comes from [`Stream::as_raw`].
     ///
@@ -64,6 +65,12 @@ impl Device {
                 let current = self.shared.backend.current_legacy_stream();
                 return Ok(self.borrow(current, DEFAULT_STREAM_TRAITS));
             }
+            // Work on the primary context's stream of that name would not be ordered with it.
+            StreamHandle::PER_THREAD if self.is_in_green_context() => {
+                let problem = "the per-thread default stream of a green context is not supported; \
+                    use a stream that was created in that context, or its legacy default stream";
+                return Err(Error::invalid("stream", problem));
+            }
             StreamHandle::PER_THREAD => DEFAULT_STREAM_TRAITS,
             // Even asking for its flags would spoil the capture.
             _ if self.shared.backend.is_captured(handle) => return Err(Error::StreamCaptured {}),
@@ -75,6 +82,7 @@ impl Device {
 
     /// Whether this thread's current context is a green context on this GPU. Other libraries' default
     /// stream is then not [`legacy_stream`](Self::legacy_stream), but `foreign_stream` of null.
+    #[doc(hidden)]
     pub fn is_in_green_context(&self) -> bool {
         self.shared.backend.current_legacy_stream() != StreamHandle::LEGACY
     }

@@ -100,7 +100,9 @@ impl Device {
     /// # Safety
     /// The range is initialised, or is written before it is read, and lies within one allocation
     /// that lasts until `owner` is dropped or gpuferry's last work on it has ended. Any other work
-    /// on it is ordered against gpuferry's, as it is when both use one stream.
+    /// on it is ordered against gpuferry's, as it is when both use one stream. No stream orders
+    /// the copy of a [`CopyFuture`](crate::CopyFuture): other work on the range, and freeing it, must wait
+    /// until that copy has ended, or until its `order_before` has returned `true`.
     pub unsafe fn foreign_buffer<T: Pod, O: Send + 'static>(
         &self,
         device_ptr: u64,

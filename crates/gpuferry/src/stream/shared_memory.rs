@@ -20,12 +20,14 @@ impl Device {
     /// [`record_deferred`](Self::record_deferred) is complete, and leaks if there is none.
     ///
     /// It calls neither the driver nor the owner's code, so any thread may call it at any time.
+    #[doc(hidden)]
     pub fn defer_drop(&self, owner: impl Send + 'static, bytes: usize) {
         self.shared.deferred.add(Box::new(owner), bytes);
     }
 
     /// Drops the deferred owners whose event is complete, and the operands of abandoned copies that
     /// have ended. It doesn't wait. Returns whether enough lacks an event to be worth recording one.
+    #[doc(hidden)]
     pub fn release_deferred(&self) -> bool {
         if callback::forbid().is_ok() {
             self.shared.memory.releases.release(&[
@@ -40,6 +42,7 @@ impl Device {
     /// Gives the owners that were deferred so far their event, as [`record`](Self::record) makes it,
     /// waits for that for at most `timeout`, and releases what it can. If more than `most_bytes` are
     /// still held, it returns the oldest event that holds some: wait for that, and call this again.
+    #[doc(hidden)]
     pub fn record_deferred(&self, timeout: Duration, most_bytes: usize) -> Result<Option<Event>> {
         let (deferred, releases) = (&self.shared.deferred, &self.shared.memory.releases);
         if let Some(fence) = deferred.fence_with(|| self.fence_after_all(), releases)? {

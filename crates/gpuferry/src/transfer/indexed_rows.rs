@@ -22,7 +22,7 @@ pub struct IndexedRows<M, T> {
 impl<M, T> Strided<M, T> {
     /// The rows with these indices along the first axis. A negative index counts from the end. An
     /// index may repeat, and in a destination the last of them wins. One that is out of range gives
-    /// [`Error::RowOutOfRange`](crate::Error::RowOutOfRange).
+    /// [`Error::RowIndexOutOfRange`](crate::Error::RowIndexOutOfRange).
     ///
     /// ```
     /// use gpuferry::Layout;

@@ -1,6 +1,6 @@
-//! Raw arrays: many copies as one job, and as a pipeline's operands.
+//! Raw arrays: many copies as one job.
 
-use gpuferry::{Batch, CopyKernel, Error, Pipeline, RawArray, Result};
+use gpuferry::{Batch, Error, RawArray, Result};
 
 use crate::rig::{KIB, MIB, Rig, assert_error, assert_same, random, tripled};
 
@@ -10,7 +10,6 @@ crate::cases![
     of_overlapping_destinations_the_later_wins,
     copies_within_the_device_are_queued,
     arrays_that_do_not_fit_are_refused,
-    a_pipeline_takes_raw_arrays_that_interleave,
 ];
 
 fn on_host(values: &mut [u32]) -> RawArray {
@@ -22,7 +21,7 @@ fn on_device(address: u64, len: usize) -> RawArray {
 }
 
 fn finish(batch: Batch<'_>, in_background: bool) -> Result<()> {
-    if in_background { Ok(batch.start(())?.wait()?) } else { batch.run(|| Ok(())) }
+    if in_background { Ok(batch.run_async(())?.wait()?) } else { batch.run(|| Ok(())) }
 }
 
 fn arrays_of_any_sizes_go_up_and_come_down(rig: &Rig) -> Result<()> {
@@ -132,23 +131,5 @@ fn arrays_that_do_not_fit_are_refused(rig: &Rig) -> Result<()> {
     assert!(copy(&host.clone().with_byte_strides(&[isize::MAX])?, &device).is_err());
     copy(&host, &device)?;
     assert_error!(batch.queue(&[]), InvalidArgument, "host memory");
-    Ok(())
-}
-
-fn a_pipeline_takes_raw_arrays_that_interleave(rig: &Rig) -> Result<()> {
-    let (mut pairs, rows) = (random::<u32>(2000, 1), 1000);
-    let expected: Vec<_> = pairs.iter().step_by(2).flat_map(|&left| [left; 2]).collect();
-    let start = pairs.as_mut_ptr().expose_provenance();
-    let column = |at: usize| RawArray::on_host(start + 4 * at, &[rows], 4).with_byte_strides(&[8]);
-    let (left, right, kernel) = (column(0)?, column(1)?, CopyKernel::new(&rig.device)?);
-    let run = |input: &RawArray, output: &RawArray| {
-        // SAFETY: the columns are left alone meanwhile, and the other arrays are refused.
-        let pipeline = unsafe { Pipeline::new(&rig.device).raw_input(input).raw_output(output) };
-        pipeline.rows(rows).chunk_rows(300).run(|chunk| kernel.launch(chunk))
-    };
-    assert_error!(run(&on_device(4096, rows), &right), InvalidArgument, "device memory");
-    assert!(run(&left, &right.clone().with_byte_strides(&[0])?).is_err());
-    run(&left, &right)?;
-    assert_same(&pairs, &expected);
     Ok(())
 }

@@ -171,7 +171,7 @@ fn any_layouts_byte_orders_and_rows_convert(rig: &Rig) -> Result<()> {
         if rng.bool() {
             batch.run(|| Ok(()))?
         } else {
-            batch.start(())?.wait()?
+            batch.run_async(())?.wait()?
         }
         let on_device = rig.stream.download(&buffer)?;
         assert_same(if is_upload { &on_device } else { &*memory }, &expected);

@@ -83,6 +83,16 @@ fn cudarcs_slices_are_copied_after_their_work_on_any_stream(rig: &Rig) -> Result
         assert_same(&back, &values);
         assert_error!(stream.copy_to_host(&copy.slice(1..), &mut back), LengthMismatch);
     }
+
+    let mut slice = theirs.alloc_zeros::<u8>(1).unwrap();
+    theirs.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
+    assert_error!(stream.copy_to_device(&[1], &mut slice), User, "captured");
+    // SAFETY: the stream is live, and the graph is destroyed once.
+    unsafe { result::graph::destroy(result::stream::end_capture(theirs.cu_stream()).unwrap()) }
+        .unwrap();
+
+    let other = CudaContext::new_non_primary(context.ordinal(), 0).unwrap();
+    assert_error!(CudarcStream::new(&rig.device, other.default_stream()), User, "primary context");
     Ok(())
 }
 

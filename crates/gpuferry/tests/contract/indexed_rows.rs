@@ -112,10 +112,15 @@ fn wrong_indices_and_tables_are_refused(rig: &Rig) -> Result<()> {
     let (layout, mut table, buffer) =
         (Layout::contiguous([3, 2])?, [0; 6], rig.stream.upload(&[1; 6])?);
     let over = || layout.over(&table);
-    assert_error!(over().take_rows(&[0, 3]), RowOutOfRange, "index 3, at position 1", "3 rows");
-    assert_error!(over().take_rows(&[-4]), RowOutOfRange, "index -4");
-    assert_error!(over().take_rows(&[u64::MAX]), RowOutOfRange, "18446744073709551615");
-    assert_error!(over().take_rows(&[i128::MIN]), RowOutOfRange);
+    assert_error!(
+        over().take_rows(&[0, 3]),
+        RowIndexOutOfRange,
+        "index 3, at position 1",
+        "3 rows"
+    );
+    assert_error!(over().take_rows(&[-4]), RowIndexOutOfRange, "index -4");
+    assert_error!(over().take_rows(&[u64::MAX]), RowIndexOutOfRange, "18446744073709551615");
+    assert_error!(over().take_rows(&[i128::MIN]), RowIndexOutOfRange);
     assert_error!(
         Layout::<i32>::contiguous([0; 0])?.over(&table).take_rows(&[0]),
         InvalidLayout,

@@ -110,7 +110,7 @@ fn a_batch_loads_into_strided_memory_after_the_streams_work(rig: &Rig) -> Result
             if waits {
                 batch.run(|| Ok(()))?
             } else {
-                batch.start(())?.wait()?
+                batch.run_async(())?.wait()?
             }
             let back =
                 stream.download(Layout::contiguous([columns, rows])?.transpose().over(&buffer))?;
@@ -156,8 +156,8 @@ fn what_cannot_be_loaded_is_refused(rig: &Rig) -> Result<()> {
         &[Tensor::random("h.w", F32, &[4, 6], 1)],
     ))?;
     let tensor = model.tensor("h.w")?;
-    assert_error!(model.tensor("model.h.w"), NoSuchTensor, "\"model.h.w\"", "it has \"h.w\"");
-    assert_error!(model.tensor("depth.w"), NoSuchTensor, "choose one of its 1");
+    assert_error!(model.tensor("model.h.w"), MissingTensor, "\"model.h.w\"", "it has \"h.w\"");
+    assert_error!(model.tensor("depth.w"), MissingTensor, "choose one of its 1");
     assert_error!(tensor.slice(1, 2..7), InvalidArgument, "h.w", "2..7", "0..6");
     assert_error!(tensor.select(0, usize::MAX), InvalidArgument, "0..4");
     assert_error!(tensor.slice(2, ..), InvalidArgument, "no axis 2");

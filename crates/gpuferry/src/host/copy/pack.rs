@@ -8,6 +8,7 @@ use crate::layout::{Pairing, RawArray};
 impl RawArray {
     /// Copies its elements into `packed`, in row-major order and native byte order, on this thread.
     /// The array has to lie within `memory`. It may be converted, but not from `take_rows`.
+    #[doc(hidden)]
     pub fn pack(&self, memory: &[u8], packed: &mut [u8]) -> Result<()> {
         self.check_is_in_memory()?;
         check_lengths(self.bytes(), packed.len())?;

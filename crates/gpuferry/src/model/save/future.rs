@@ -47,6 +47,7 @@ impl SaveFuture {
 
     /// Has `waker` woken once the save has ended, or wakes it now. It replaces the waker of any
     /// earlier call or poll. Wakers run on the thread that writes, so they must not wait for a save.
+    #[doc(hidden)]
     pub fn wake_at_end(&self, waker: &Waker) {
         if self.outcome_or_wake(waker).is_some() {
             waker.wake_by_ref();

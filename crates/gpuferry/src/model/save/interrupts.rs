@@ -10,13 +10,13 @@ const INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub(super) struct Interrupts<'a> {
-    go_on: Option<Box<dyn FnMut() -> Result<()> + 'a>>,
+    check_interrupt: Option<Box<dyn FnMut() -> Result<()> + 'a>>,
     checked_at: Option<Instant>,
 }
 
 impl<'a> Interrupts<'a> {
-    pub(super) fn new(go_on: impl FnMut() -> Result<()> + 'a) -> Self {
-        Self { go_on: Some(Box::new(go_on)), checked_at: None }
+    pub(super) fn new(check_interrupt: impl FnMut() -> Result<()> + 'a) -> Self {
+        Self { check_interrupt: Some(Box::new(check_interrupt)), checked_at: None }
     }
 
     /// It may be called at any rate.
@@ -27,7 +27,7 @@ impl<'a> Interrupts<'a> {
 
     /// For the last point at which nothing has been saved.
     pub(super) fn check_now(&mut self) -> Result<()> {
-        self.go_on.as_mut().map_or(Ok(()), |go_on| go_on())?;
+        self.check_interrupt.as_mut().map_or(Ok(()), |check_interrupt| check_interrupt())?;
         self.checked_at = Some(Instant::now());
         Ok(())
     }

@@ -145,10 +145,11 @@ impl<'a> Checkpoint<'a> {
         self
     }
 
-    /// The call that saves then calls `go_on` about every 50 ms, and once more before nothing can be
+    /// The call that saves then calls `check_interrupt` about every 50 ms, and once more before nothing can be
     /// undone. Its error ends that call, and nothing is saved.
-    pub fn interruptible(&mut self, go_on: impl FnMut() -> Result<()> + 'a) -> &mut Self {
-        self.interrupts = Interrupts::new(go_on);
+    #[doc(hidden)]
+    pub fn interruptible(&mut self, check_interrupt: impl FnMut() -> Result<()> + 'a) -> &mut Self {
+        self.interrupts = Interrupts::new(check_interrupt);
         self
     }
 

@@ -97,7 +97,7 @@ impl Slicing {
         let threads = match workload {
             Workload::Pipelined { .. } => workers,
             _ if work < LEAST_SHARED => 1,
-            _ => (work / least_portion.max(LEAST_PER_THREAD)).min(workers),
+            _ => (work / least_portion.max(LEAST_PER_THREAD)).min(workers).max(1),
         };
         let (tuned_until, stores) = choose_stores(copy, workload, threads, slots);
         let longest = match stores {
@@ -212,6 +212,8 @@ fn effort(copy: &RawCopy) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::element::ElementType;
+    use crate::layout::{Block, Conversion, Side};
     use crate::made_up::{MIB, rows};
 
     const PIPELINED: Workload = Workload::Pipelined { before: 0, after: 0, both_ways: false };
@@ -293,6 +295,23 @@ mod tests {
             Slicing::new(&copy, workload, Urgency::Bulk, 14, slots).refine(StorePolicy::Cached)
         };
         assert_eq!([false, true].map(tuned), [StorePolicy::Demoted, StorePolicy::Cached]);
+    }
+
+    #[test]
+    fn a_copy_that_the_host_converts_has_a_thread_whatever_its_types() {
+        let types = [ElementType::U8, ElementType::I16, ElementType::F32, ElementType::I64];
+        for (case, size) in (0..32).flat_map(|case| (0..20).map(move |size| (case, size))) {
+            let (types, swapped) = ([types[case % 4], types[case / 4 % 4]], [false; 2]);
+            let (direction, side, workload) = match case / 16 {
+                0 => (Direction::Upload, Side::Source, Workload::Single),
+                _ => (Direction::Download, Side::Destination, Workload::FreshPages),
+            };
+            let conversion = Some(Conversion { types, swapped, side });
+            let block = Block { conversion, ..rows(direction, 0, 192 << size, 1, 0) };
+            let copy = RawCopy::of_block(direction, block);
+            let slicing = Slicing::new(&copy, workload, Urgency::Bulk, 16, SLOTS);
+            assert!(slicing.helpers < 16 && ends(&slicing).last() == Some(&copy.bytes()));
+        }
     }
 
     #[test]
