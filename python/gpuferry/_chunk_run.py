@@ -135,12 +135,9 @@ class Run:
             return [inputs, outputs]
 
         def compute(number: int, addresses: list[int]) -> None:
-            if (current := self._library.stream()).handle != self._stream.handle:
-                # `fn` has left another stream current.
-                current.wait_event(self._stream.record())
             tile, inputs, outputs, _ = active[number]
             packed = list(map(_packed, inputs + outputs, addresses))
-            returned = self._call(self._library.copies(packed[: len(inputs)]), tile)
+            returned = self._call(self._copy_inputs(packed[: len(inputs)]), tile)
             if take is not None:
                 take(returned)
             else:
@@ -153,6 +150,17 @@ class Run:
             self._count_done(self._input_bytes(tile))
 
         tiles.run(self._stream, grid.count - skipped, self._level, (load, compute, deliver))
+
+    def _copy_inputs(self, inputs: list[View]) -> list[Any]:
+        """Copies them out of the pipeline's memory, in the order of our stream."""
+        current = self._library.stream()
+        if current.handle == self._stream.handle:
+            return self._library.copies(inputs)
+        # `fn` has left another stream current, so the library copies on that one.
+        current.wait_event(self._stream.record())
+        copies = self._library.copies(inputs)
+        self._stream.wait_event(current.record())
+        return copies
 
     def _read(self, grid: Grid, number: int) -> list[Host]:
         operands = self._operands

@@ -21,7 +21,7 @@
 #define MEMORY ((size_t)2 << 30)
 
 // The id is 0 once it has ended, and handles are never freed, so that a stale one is noticed.
-struct CUctx_st { CUdevice device; unsigned long long id; int references; };
+struct CUctx_st { CUdevice device; unsigned long long id; int references, is_green; };
 struct owner { CUcontext context; unsigned long long id; };
 struct CUstream_st { struct owner owner; unsigned flags; int priority, is_capturing; };
 struct CUevent_st { struct owner owner; double ms; };
@@ -156,6 +156,11 @@ CUresult cuCtxCreate(CUcontext* context, unsigned flags, CUdevice device)
     ALWAYS(*(contexts[++depth] = *context = malloc(sizeof **context)) = (struct CUctx_st){device, ++last_id})
 CUresult cuCtxDestroy(CUcontext context)
     ALWAYS(end_context(context), context->device = -1, usleep(setting("FAKE_DESTROY_US", 0)); if (CURRENT == context) CURRENT = NULL, depth -= depth > 0)
+// These are from CUDA 12.4. Here a green context is its own CUcontext.
+CUresult cuGreenCtxCreate(CUcontext* green, void* resources, CUdevice device, unsigned flags)
+    ALWAYS(*(*green = malloc(sizeof **green)) = (struct CUctx_st){device, ++last_id, .is_green = 1})
+CUresult cuGreenCtxDestroy(CUcontext green) ALWAYS(end_context(green), green->device = -1)
+CUresult cuStreamGetGreenCtx(CUstream stream, CUcontext* green) ALWAYS(*green = CURRENT && CURRENT->is_green ? CURRENT : NULL)
 CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
     NEEDS_START
     if (context->device < 0) MISUSE("a destroyed context")

@@ -149,7 +149,13 @@ def test_a_stub_with_a_drivers_name_still_reaches_the_driver(driver, scenes, tmp
 
 
 def test_a_mapping_can_be_resized_after_a_download_into_it(driver, scenes):
-    assert run_under_exec(scenes, "start", "resize", **driver)[1]["taken"]["copies"] == 1
+    assert run_under_exec(scenes, "start", "resize", **driver)[1]["taken"]["copies"] == 2
+
+
+@pytest.mark.cpu
+def test_the_driver_is_not_asked_about_a_destroyed_green_context(driver, scenes):
+    line = scenes, "start", "green", "trip", "reset"
+    assert run_under_exec(*line, options=["--timeline"], **driver)[1]["taken"]["copies"] == 2
 
 
 def test_a_context_may_be_destroyed_while_another_thread_releases(driver, scenes):

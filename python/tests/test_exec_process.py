@@ -73,6 +73,13 @@ def test_signals_to_the_command_reach_the_program(mode, tmp_path):
         assert command.wait(60) == 42
 
 
+@both_modes
+def test_an_alarm_that_was_set_earlier_reaches_the_program(mode):
+    line = [COMMAND, "exec", *mode, "sleep", "30"]
+    ended = subprocess.run(line, preexec_fn=lambda: signal.setitimer(signal.ITIMER_REAL, 0.5))
+    assert ended.returncode == -signal.SIGALRM
+
+
 def test_killing_the_command_kills_the_program(tmp_path):
     line = [COMMAND, "exec", sys.executable, "-c", WAITER]
     variables = os.environ | {"TMPDIR": str(tmp_path)}

@@ -328,6 +328,20 @@ def test_fn_may_leave_another_stream_current(torch):
         assert np.array_equal(map_chunks(elsewhere, x, chunk=1, using="torch"), x + 1)
 
 
+def test_a_reduction_may_leave_a_slower_stream_current(torch):
+    def first_value(x):
+        slow.wait_stream(torch.cuda.current_stream())
+        torch.cuda.set_stream(slow)
+        stall(seconds=0.02)
+        return x.flatten()[:1].long()
+
+    x, slow = gpuferry.pinned_empty((16, MIB), "u1"), torch.cuda.Stream()
+    x[:] = np.arange(16, dtype="u1")[:, None]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        total = gpuferry.reduce_chunks(first_value, x, combine=torch.add, chunk=1, using="torch")
+    assert total.item() == sum(range(16))
+
+
 @pytest.mark.parametrize("elsewhere", [False, True])
 def test_drops_and_copies_spare_a_graph_capture(torch, elsewhere):
     x, total = np.ones(32 * MIB, "u1"), torch.zeros(9, device="cuda")

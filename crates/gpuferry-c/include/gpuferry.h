@@ -31,7 +31,7 @@ typedef enum gpuferry_status {
    */
   GPUFERRY_ERROR_DEVICE_LOST = 4,
   /**
-   * This process was forked from one that had used the GPU.
+   * This process was forked from one that had called gpuferry on a GPU.
    */
   GPUFERRY_ERROR_FORKED = 5,
   /**

@@ -26,7 +26,7 @@ pub enum gpuferry_status {
     GPUFERRY_ERROR_STREAM_CAPTURED = 3,
     /// A kernel has faulted, or the context has ended.
     GPUFERRY_ERROR_DEVICE_LOST = 4,
-    /// This process was forked from one that had used the GPU.
+    /// This process was forked from one that had called gpuferry on a GPU.
     GPUFERRY_ERROR_FORKED = 5,
     /// The driver refused for another reason.
     GPUFERRY_ERROR_DRIVER = 6,

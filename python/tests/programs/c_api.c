@@ -3,6 +3,8 @@
 #include "driver.h"
 
 #include <gpuferry.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #define SIZE ((size_t)16 << 20)
 #define SHOW(call) do { int status = call; printf("%d %s\n", status, gpuferry_last_error()); } while (0)
@@ -25,6 +27,14 @@ static void box(size_t width, size_t height, size_t depth, CUstream stream) {
     MUST(memcmp(result, expected, SIZE));
 }
 
+static void fork_after_a_small_copy(void) {
+    int ending;
+    MUST(gpuferry_memcpy(on_gpu, source, 1, NULL));
+    if (!fork()) _exit(gpuferry_memcpy(on_gpu, source, 1, NULL));
+    wait(&ending);
+    MUST(WEXITSTATUS(ending) != GPUFERRY_ERROR_FORKED);
+}
+
 int main(void) {
     source = malloc(SIZE), result = malloc(SIZE), expected = malloc(SIZE);
     for (size_t i = 0; i < SIZE; i++) source[i] = i * 2654435761u >> 13;
@@ -40,6 +50,7 @@ int main(void) {
         if (round < 2) MUST(CU(cuDevicePrimaryCtxReset)(0));
         MUST(CU(cuDevicePrimaryCtxRetain)(&context, 0) || CU(cuCtxSetCurrent)(context));
         MUST(CU(cuMemAlloc)((CUdeviceptr*)&on_gpu, SIZE) || CU(cuStreamCreateWithPriority)(&stream, 0, 0));
+        if (round == 0) fork_after_a_small_copy();
         for (size_t bytes = 1; bytes <= SIZE / 2; bytes *= 128 * 16) {
             MUST(gpuferry_memcpy(on_gpu, source + round, bytes, stream));
             MUST(gpuferry_memcpy(on_gpu + SIZE / 2, on_gpu, bytes, NULL));

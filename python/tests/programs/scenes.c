@@ -70,10 +70,24 @@ static void unmapped(void) {
 
 static void resize(void) {
     CUdeviceptr memory;
-    MUST(CU(cuMemAlloc)(&memory, SIZE));
-    char* mapping = mmap(NULL, 3 * SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    MUST(CU(cuMemcpyDtoH)(mapping + SIZE, memory, SIZE));
-    MUST(mremap(mapping, 3 * SIZE, 9 * SIZE, MREMAP_MAYMOVE) == MAP_FAILED);
+    CUstream streams[2] = {0};
+    MUST(CU(cuMemAlloc)(&memory, SIZE) || CU(cuStreamCreateWithPriority)(&streams[1], CU_STREAM_NON_BLOCKING, 0));
+    for (int i = 0; i < 2; i++) {
+        // The protected pages keep it from joining a neighbour that has been written to.
+        char* mapping = (char*)mmap(NULL, 5 * SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + SIZE;
+        mprotect(mapping, 3 * SIZE, PROT_READ | PROT_WRITE);
+        MUST(CU(cuMemcpyDtoHAsync)(mapping + SIZE + 4096, memory, SIZE, streams[i]));
+        MUST(mremap(mapping, 3 * SIZE, 9 * SIZE, MREMAP_MAYMOVE) == MAP_FAILED);
+    }
+}
+
+// Only for the fake driver.
+static void green(void) {
+    CUcontext primary = context;
+    MUST(((CUresult(*)(CUcontext*, void*, CUdevice, unsigned))by_dlsym("cuGreenCtxCreate"))(&context, NULL, 0, 0));
+    trip();
+    MUST(CU(cuCtxSetCurrent)(primary) || ((CUresult(*)(CUcontext))by_dlsym("cuGreenCtxDestroy"))(context));
+    context = primary;
 }
 
 static void* release_often(void* is_done) {
@@ -164,7 +178,7 @@ static void look_up(void) {
 int main(int count, char** arguments) {
     while (*++arguments) {
         SCENE(start) SCENE(trip) SCENE(trip_at_exit) SCENE(reset) SCENE(leave_at_once) SCENE(threads) SCENE(forked) SCENE(managed)
-        SCENE(unmapped) SCENE(launch) SCENE(await_signal) SCENE(count_threads) SCENE(look_up) SCENE(resize) SCENE(load)
+        SCENE(unmapped) SCENE(launch) SCENE(await_signal) SCENE(count_threads) SCENE(look_up) SCENE(resize) SCENE(load) SCENE(green)
         SCENE(destroy_beside_releases) SCENE(rows_behind_work) SCENE(exit_in_a_handler) SCENE(print_at_exit) return 98;
     }
 }

@@ -85,6 +85,8 @@ pub fn run(mut command: Command, Signals(signals): &Signals) -> io::Result<ExitS
                 _ if signal <= 0 => None,
                 // A program that signals its whole group has had its own.
                 ..=0 => (info.si_pid() != id).then_some(id),
+                // An alarm that was set before this program started stays with this process.
+                libc::SI_KERNEL if signal == libc::SIGALRM => Some(id),
                 // A terminal signals its foreground group, which the program would have led.
                 libc::SI_KERNEL if group == id => Some(-group),
                 // Its hangup goes to the session's leader alone.

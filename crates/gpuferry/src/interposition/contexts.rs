@@ -23,6 +23,7 @@ const MOST_ENDED_TRACES: usize = 8;
 
 static REGISTRY: OnceLock<Registry> = OnceLock::new();
 
+#[derive(Default)]
 struct Registry {
     process: ProcessId,
     attached: Mutex<Vec<Arc<Attached>>>,
@@ -50,7 +51,7 @@ pub enum ContextEnd {
     Release(usize),
 }
 
-/// `None` until the first context is attached, and in a forked child of that process.
+/// `None` until a context has been current, and in a forked child of that process.
 fn registry() -> Option<&'static Registry> {
     REGISTRY.get().filter(|registry| registry.process.is_current())
 }
@@ -58,7 +59,10 @@ fn registry() -> Option<&'static Registry> {
 /// This thread's context.
 pub(super) fn current() -> Result<ProgramContext> {
     REGISTRY.get().map_or(Ok(()), |registry| registry.process.check())?;
-    ProgramContext::current()
+    let context = ProgramContext::current()?;
+    // From here on, a forked child knows that it is one.
+    REGISTRY.get_or_init(Registry::default);
+    Ok(context)
 }
 
 pub(super) fn find(context: ProgramContext) -> Option<Arc<Attached>> {
@@ -67,11 +71,7 @@ pub(super) fn find(context: ProgramContext) -> Option<Arc<Attached>> {
 
 /// The context comes from `current`.
 pub(super) fn attach(context: ProgramContext) -> Arc<Attached> {
-    let registry = REGISTRY.get_or_init(|| Registry {
-        process: ProcessId::default(),
-        attached: Mutex::default(),
-        ended_traces: Mutex::default(),
-    });
+    let registry = REGISTRY.get_or_init(Registry::default);
     let mut attached = registry.attached.lock();
     if let Some(known) = attached.iter().find(|known| known.context.id == context.id) {
         return known.clone();
@@ -113,6 +113,15 @@ impl Registry {
 }
 
 impl Attached {
+    /// Whether a release or a reset has ended the context.
+    ///
+    /// # Safety
+    /// It has not been given to `cuCtxDestroy`.
+    unsafe fn has_ended(&self) -> bool {
+        // SAFETY: the caller's promise. A green context, which another call destroys, has no device.
+        self.device.is_ok() && !unsafe { self.context.is_alive() }
+    }
+
     /// What has been recorded, after a wait for work that is still queued.
     fn trace(&self, wait: Duration) -> Option<Trace> {
         let recording = self.recording.get()?.as_ref()?;
@@ -168,7 +177,7 @@ pub unsafe fn around_context_end(end: ContextEnd, call: impl FnOnce()) {
     }
     call();
     // SAFETY: the caller's promise, as a destroyed one has left the list.
-    registry.retire(&mut registry.attached.lock(), |known| !unsafe { known.context.is_alive() });
+    registry.retire(&mut registry.attached.lock(), |known| unsafe { known.has_ended() });
 }
 
 /// All that this process has recorded.
@@ -179,7 +188,7 @@ pub unsafe fn finish_traces() -> Report {
     let Some(registry) = registry() else { return Report::default() };
     let mut attached = registry.attached.lock();
     // SAFETY: the caller's promise.
-    registry.retire(&mut attached, |known| !unsafe { known.context.is_alive() });
+    registry.retire(&mut attached, |known| unsafe { known.has_ended() });
     let running = attached.iter().filter_map(|known| known.trace(LONGEST_WAIT_FOR_SPANS));
     std::mem::take(&mut *registry.ended_traces.lock()).into_iter().chain(running).collect()
 }

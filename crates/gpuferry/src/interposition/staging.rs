@@ -162,7 +162,11 @@ unsafe fn stage(
     let idle = device.shared.spare_queues.lease()?;
     if is_fresh {
         // Page faults would take most of the time, and every byte of these pages is about to be written.
-        pages::advise_huge(std::ptr::with_exposed_provenance_mut(host.start), host.len());
+        let start = std::ptr::with_exposed_provenance_mut::<u8>(host.start);
+        // SAFETY: it is the copy's first byte, and earlier work has ended. Linux can rejoin the parts
+        // that the advice makes of a mapping, as `mremap` needs, only if it was written to before.
+        unsafe { start.write_volatile(0) };
+        pages::advise_huge(start, host.len());
         return transfer.into_fresh_pages().run(&idle);
     }
     transfer.run(&idle)

@@ -2,6 +2,7 @@
 //! name no tensor, and need the whole file in memory.
 #![forbid(unsafe_code)]
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
@@ -62,20 +63,7 @@ impl Header {
             }
         }
         infos.sort_by_key(|(_, info)| info.data_offsets);
-        let mut with_bytes =
-            infos.iter().filter(|(_, info)| info.data_offsets.0 < info.data_offsets.1).peekable();
-        while let (Some((earlier, first)), Some((name, second))) =
-            (with_bytes.next(), with_bytes.peek())
-        {
-            let ((_, end), (begin, _)) = (first.data_offsets, second.data_offsets);
-            if begin < end {
-                let problem = format!(
-                    "it begins at offset {begin}, and overlaps {}, which ends at {end}; {DAMAGED}",
-                    quoted(earlier)
-                );
-                return Err(refuse(Some(name), problem));
-            }
-        }
+        check_coverage(&infos, file.bytes - start).map_err(|(name, why)| refuse(name, why))?;
         let tensor = |(name, info): (&String, TensorInfo)| {
             StoredTensor::new(
                 name,
@@ -148,6 +136,30 @@ fn check_entry(entry: &RawValue, data_bytes: usize) -> Result<TensorInfo, String
         ));
     }
     Ok(info)
+}
+
+/// The format has no gaps. Bytes that no tensor owns show that others may have been shifted.
+fn check_coverage<'a>(
+    sorted: &[(&'a String, TensorInfo)],
+    data_bytes: usize,
+) -> Result<(), (Option<&'a str>, String)> {
+    let (mut earlier, mut covered) = ("", 0);
+    for &(name, TensorInfo { data_offsets: (begin, end), .. }) in sorted {
+        let problem = match begin.cmp(&covered) {
+            _ if begin == end => continue,
+            Ordering::Less => format!("overlaps {}, which ends at {covered}", quoted(earlier)),
+            Ordering::Greater => format!("no tensor has the {} bytes before it", begin - covered),
+            Ordering::Equal => {
+                (earlier, covered) = (name, end);
+                continue;
+            }
+        };
+        return Err((Some(name), format!("it begins at offset {begin}, and {problem}; {DAMAGED}")));
+    }
+    match data_bytes - covered {
+        0 => Ok(()),
+        extra => Err((None, format!("it has {extra} bytes after its last tensor; {DAMAGED}"))),
+    }
 }
 
 /// A tensor's size, unless it overflows. An empty tensor's strides have to fit too.

@@ -110,6 +110,8 @@ fn a_bad_file_is_refused_with_its_cause(_: &Rig) -> Result<()> {
         (b("U8", "4", "4,8")[..20].into(), &["header has", "cut short"]),
         (b("U8", "9", "4,13"), &["\"b\"", "13", "cut short"]),
         (b("U8", "4", "3,7"), &["\"b\"", "overlaps \"a\""]),
+        (b("U8", "4", "8,12"), &["\"b\"", "4 bytes before it"]),
+        (b("U8", "5", "4,9"), &["3 bytes after its last tensor"]),
         (b("U8", "4", "8,4"), &["\"b\"", "8 and 4"]),
         (b("F32", "4", "4,8"), &["\"b\"", "16 bytes"]),
         (b("F4", "3", "4,5"), &["\"b\"", "1.5 bytes"]),

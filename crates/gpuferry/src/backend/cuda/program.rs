@@ -31,8 +31,7 @@ impl ProgramContext {
         unsafe {
             let status = (driver.cuCtxGetCurrent)(&mut handle);
             if status == table::NOT_INITIALIZED || (status == table::SUCCESS && handle == 0) {
-                let problem =
-                    "none is current on this thread; call cudaSetDevice or cuCtxSetCurrent first";
+                let problem = "none is current on this thread; call cudaSetDevice or cuCtxSetCurrent first, and not in a process that was forked after CUDA started";
                 return Err(Error::invalid("CUDA context", problem));
             }
             driver.check("cuCtxGetCurrent", status)?;
@@ -45,10 +44,10 @@ impl ProgramContext {
     /// Whether a release or a reset has left it as it was.
     ///
     /// # Safety
-    /// It has not been given to `cuCtxDestroy`.
+    /// It has not been destroyed, by `cuCtxDestroy` or `cuGreenCtxDestroy`.
     pub(crate) unsafe fn is_alive(&self) -> bool {
         let mut id = 0;
-        // SAFETY: a primary context's handle stays valid, and the call writes one value.
+        // SAFETY: the caller's promise, as a reset leaves the handle valid. And the call writes one value.
         unsafe { (self.driver.cuCtxGetId)(self.handle, &mut id) == table::SUCCESS && id == self.id }
     }
 
