@@ -13,7 +13,9 @@ pytest.importorskip("matplotlib")
 
 def draw(report, folder):
     (folder / "copy.json").write_text(json.dumps(report))
-    return run(sys.executable, ROOT / "scripts/draw_chart.py", folder / "copy.json", folder / "c.svg")
+    return run(
+        sys.executable, ROOT / "scripts/draw_chart.py", folder / "copy.json", folder / "c.svg"
+    )
 
 
 def test_only_verified_rates_from_a_gpu_are_drawn(tmp_path):

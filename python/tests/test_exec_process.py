@@ -1,5 +1,6 @@
 """What `gpuferry exec` keeps of a program's process, and what it refuses."""
 
+import functools
 import os
 import pty
 import signal
@@ -74,10 +75,14 @@ def test_signals_to_the_command_reach_the_program(mode, tmp_path):
 
 
 @both_modes
-def test_an_alarm_that_was_set_earlier_reaches_the_program(mode):
-    line = [COMMAND, "exec", *mode, "sleep", "30"]
-    ended = subprocess.run(line, preexec_fn=lambda: signal.setitimer(signal.ITIMER_REAL, 0.5))
-    assert ended.returncode == -signal.SIGALRM
+def test_an_alarm_that_was_set_earlier_is_the_programs(mode):
+    def ending(seconds, code):
+        line = [COMMAND, "exec", *mode, sys.executable, "-c", f"import signal, time; {code}"]
+        alarm = functools.partial(signal.setitimer, signal.ITIMER_REAL, seconds)
+        return subprocess.run(line, preexec_fn=alarm).returncode
+
+    assert ending(0.5, "time.sleep(30)") == -signal.SIGALRM
+    assert ending(100, "assert signal.alarm(0) > 50") == 0
 
 
 def test_killing_the_command_kills_the_program(tmp_path):

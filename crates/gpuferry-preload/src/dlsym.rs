@@ -41,10 +41,13 @@ unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_v
 /// # Safety
 /// As for `dlsym`.
 unsafe extern "C" fn choose(handle: *mut c_void, name: *const c_char) -> Dlsym {
-    // SAFETY: the caller's promise.
-    let Some(entry) = entry_points::named(unsafe { CStr::from_ptr(name) }) else {
-        return next_dlsym();
+    // SAFETY: the caller's promise. The first test calls nothing in libc, since another library may
+    // wrap `strlen` and be asking for the real one.
+    let entry = unsafe {
+        let is_cuda = *name as u8 == b'c' && *name.add(1) as u8 == b'u';
+        if is_cuda { entry_points::named(CStr::from_ptr(name)) } else { None }
     };
+    let Some(entry) = entry else { return next_dlsym() };
     if handle != libc::RTLD_DEFAULT && handle != libc::RTLD_NEXT {
         look_up_and_wrap
     } else if entry.in_driver().is_null() {

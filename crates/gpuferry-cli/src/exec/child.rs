@@ -62,9 +62,13 @@ pub fn replace_this_process(mut command: Command) -> io::Error {
 /// Waits for the program's end, and meanwhile passes on the signals that are sent to this process.
 pub fn run(mut command: Command, Signals(signals): &Signals) -> io::Result<ExitStatus> {
     let this = std::process::id() as libc::pid_t;
-    // SAFETY: the closure makes only system calls. `SIGKILL` can't be passed on in any other way.
+    // SAFETY: the closure makes only system calls. `SIGKILL` can't be passed on in any other way, and
+    // a fork doesn't pass on an alarm. Zeros are a valid timer, which is off.
     unsafe {
+        let [off, mut alarm]: [libc::itimerval; 2] = std::mem::zeroed();
+        libc::syscall(libc::SYS_setitimer, libc::ITIMER_REAL, &raw const off, &raw mut alarm);
         command.pre_exec(move || {
+            libc::syscall(libc::SYS_setitimer, libc::ITIMER_REAL, &raw const alarm, 0usize);
             libc::prctl(libc::PR_SET_PDEATHSIG, SIGKILL);
             if libc::getppid() == this { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
         })
@@ -85,8 +89,6 @@ pub fn run(mut command: Command, Signals(signals): &Signals) -> io::Result<ExitS
                 _ if signal <= 0 => None,
                 // A program that signals its whole group has had its own.
                 ..=0 => (info.si_pid() != id).then_some(id),
-                // An alarm that was set before this program started stays with this process.
-                libc::SI_KERNEL if signal == libc::SIGALRM => Some(id),
                 // A terminal signals its foreground group, which the program would have led.
                 libc::SI_KERNEL if group == id => Some(-group),
                 // Its hangup goes to the session's leader alone.

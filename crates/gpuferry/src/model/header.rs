@@ -93,7 +93,12 @@ fn read_json(file: &InputFile) -> Result<Vec<u8>> {
         ),
         Some(len) => {
             let mut json = vec![0; len];
-            return file.read(PREFIX_BYTES, &mut json).map(|()| json);
+            file.read(PREFIX_BYTES, &mut json)?;
+            // gzip's signature can pass for a length.
+            match other_formats::recognise(start) {
+                Some(format) if !json.trim_ascii_start().starts_with(b"{") => format.into(),
+                _ => return Ok(json),
+            }
         }
     };
     // Only now, since a header's length may look like a short signature.

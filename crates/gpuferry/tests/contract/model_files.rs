@@ -135,6 +135,7 @@ fn a_bad_file_is_refused_with_its_cause(_: &Rig) -> Result<()> {
         (b"\x80\x02}q\0.".into(), &["pickle"]),
         (b"PK\x03\x04\0\0\x08\x08\0\0".into(), &["torch.save"]),
         (b"PK\x03\x04\0\0\0\0\0\0".into(), &["torch.save"]),
+        ([&b"\x1f\x8b\x08"[..], &vec![0; 600_000]].concat(), &["unpack"]),
         (b"\n<!DOCTYPE html>".into(), &["web page"]),
     ];
     for (bytes, words) in cases {
