@@ -1,5 +1,6 @@
-"""Python's values as a checkpoint's structure, and back. `docs/reference/stability.md` lists the types.
+"""Python's values as a checkpoint's structure, and back.
 
+`docs/reference/models.md` lists the types.
 The nodes are those of the extension's `structure.rs`. Only the types that are named here are ever
 made, so a file can't run code.
 """

@@ -147,7 +147,7 @@ def test_a_process_that_skips_its_exit_handlers_leaves_no_empty_trace(tmp_path):
     ("line", "words"),
     [
         ("run smooth fortran.npy -o out.npy", "Fortran to C order"),
-        ("run copy fortran.npy -o out.npy", "a part of the files"),
+        ("run copy fortran.npy -o out.npy", "memory limit"),
         ("report big.json -o out.npy", "out of memory"),
     ],
 )

@@ -181,7 +181,7 @@ pub enum Error {
 
     /// A thread that the device can't do without failed to start.
     #[error(
-        "can't start a thread ({reason}); raise the process's thread limit, or use fewer streams"
+        "can't start a thread ({reason}); raise the process's thread limit or its memory limit, or use fewer streams"
     )]
     #[non_exhaustive]
     NoThread { reason: String },

@@ -58,7 +58,7 @@ impl InputFile {
     }
 
     fn changed(&self) -> Error {
-        let problem = "it has changed since it was opened; load it again once it is complete";
+        let problem = "it has changed since it was opened; try again once it is complete";
         Error::in_file(&self.path, None, problem)
     }
 }

@@ -66,9 +66,9 @@ pub fn run(mut command: Command, Signals(signals): &Signals) -> io::Result<ExitS
     // a fork doesn't pass on an alarm. Zeros are a valid timer, which is off.
     unsafe {
         let [off, mut alarm]: [libc::itimerval; 2] = std::mem::zeroed();
-        libc::syscall(libc::SYS_setitimer, libc::ITIMER_REAL, &raw const off, &raw mut alarm);
+        libc::setitimer(libc::ITIMER_REAL, &off, &mut alarm);
         command.pre_exec(move || {
-            libc::syscall(libc::SYS_setitimer, libc::ITIMER_REAL, &raw const alarm, 0usize);
+            libc::setitimer(libc::ITIMER_REAL, &alarm, null_mut());
             libc::prctl(libc::PR_SET_PDEATHSIG, SIGKILL);
             if libc::getppid() == this { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
         })

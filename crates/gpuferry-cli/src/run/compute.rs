@@ -86,7 +86,9 @@ fn check_and_write(
     }
     std::thread::scope(|scope| {
         let writer = std::thread::Builder::new().name("writer".into()).spawn_scoped(scope, write);
-        let writer = writer.context("can't start a thread to write")?;
+        let writer = writer.context(
+            "can't start a thread to write (raise the process's thread limit or its memory limit)",
+        )?;
         check().and(writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
 }

@@ -1,4 +1,4 @@
-//! The structure of a nested checkpoint, and its form in the file's metadata. `docs/reference/stability.md`
+//! The structure of a nested checkpoint, and its form in the file's metadata. `docs/reference/models.md`
 //! describes that form.
 #![forbid(unsafe_code)]
 
