@@ -48,7 +48,7 @@ def errors_of(line, folder, **variables):
 def test_a_python_example_runs(code, tmp_path):
     ordinal = gpuferry.get_device().ordinal
     imported = set(re.findall(r"\w+", " ".join(re.findall(".*import .*", code))))
-    if ordinal is None and ("cupy" in imported or re.search(r'\.cuda\b|"cuda"', code)):
+    if ordinal is None and ({"cupy", "cupyx"} & imported or re.search(r'\.cuda\b|"cuda"', code)):
         pytest.skip("needs a GPU")
     for package in OPTIONAL & imported:
         pytest.importorskip(package)
