@@ -139,7 +139,9 @@ def device_of(array: Any, role: str, fallback: Device | None) -> Device:
         return fallback if fallback and fallback.ordinal == ordinal else array.device
     if is_instance(array, "torch", "Tensor"):
         if array.is_meta:
-            raise ArrayTypeError(f"{role} is on the meta device, and has no memory; give it some")
+            raise ArrayTypeError(
+                f"{role} is on the meta device, and has no memory; call to_empty() on its model"
+            )
         kind, ordinal = (_CUDA, array.get_device()) if array.is_cuda else (0, 0)
     elif hasattr(array, "__dlpack_device__"):
         kind, ordinal = array.__dlpack_device__()

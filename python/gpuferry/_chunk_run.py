@@ -209,12 +209,16 @@ class Run:
 
     def _in_order(self, array: Any, tile: Tile) -> Described:
         """A result, ready in the order of our stream."""
+        if array is None:
+            raise ArrayTypeError("fn's result is a NoneType; end fn with a return statement")
         device = self._library.device
         source: Described | None = _arrays.on_host(array)
         if source is None:
             if (holder := _arrays.device_of(array, "fn's result", device)) is not device:
                 raise ArrayTypeError(f"fn's result is on {holder}; return it on {device}")
             source, _ = _arrays.in_order(array, device, self._stream)
+        if self._calls == 1:
+            _grid.check_axes_stay(self._operands.inputs[0].shape, source.shape, tile)
         extents = _grid.extents_in(source.shape, [span.cut.axis for span in tile])
         for span, extent in zip(tile, extents or [-1] * len(tile), strict=True):
             if extent not in (due := span.cut.result_extents(len(span.with_halo))):

@@ -196,3 +196,21 @@ def _unequal(shapes: list[Shape], axes: list[int], remedy: str) -> ArgumentError
     return ArgumentError(
         f"the arrays have shapes {', '.join(map(str, shapes))}; give all {wanted}{remedy}"
     )
+
+
+def check_axes_stay(shape: Sequence[int], result: Sequence[int], tile: Tile) -> None:
+    """Refuses a tile's result that has gained or lost an axis before one that is cut.
+
+    Another of its axes may happen to be as long as the tile, and would be taken for that one.
+    """
+    given = list(shape)
+    for span in tile:
+        given[span.cut.axis] = len(span.with_halo)
+    for axis in (span.cut.axis for span in tile if span.cut.axis > 0):
+        from_end = axis - len(given)
+        is_shifted = len(result) != len(given) and list(result[from_end:]) == given[from_end:]
+        if is_shifted and list(result[:axis]) != given[:axis]:
+            raise ArgumentError(
+                f"fn got shape {tuple(given)} and returned {tuple(result)}, so axis {axis} seems "
+                f"to have moved; count it from the end, as {from_end}, or keep the number of axes"
+            )

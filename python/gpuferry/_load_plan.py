@@ -131,7 +131,7 @@ def _check_fit(source: OnHost, place: Place, keys: Keys) -> None:
     if place.type_name != (gets := _dtypes.name_of(source.dtype)):
         raise ArrayTypeError(
             f"{path_of(keys, 'out')} holds {place.type_name} but gets {gets}; convert it, or give "
-            'dtype as a mapping, such as {"float32": "float16"}'
+            f'dtype as a mapping, such as {{"{gets}": "{place.type_name}"}}'
         )
     try:
         _arrays.check_shape(source, place.memory, "")

@@ -11,6 +11,8 @@ import gpuferry
 from gpuferry import _native, to_device, to_host
 from rig import MIB, assert_same, by_its_library, random, whole
 
+needs_numpy_2 = pytest.mark.skipif(np.__version__ < "2.1", reason="needs DLPack 1 in NumPy")
+
 
 def words_of(capsule, count):
     """The front of a DLManagedTensorVersioned."""
@@ -39,6 +41,7 @@ def test_the_capsule_is_of_the_version_that_was_asked_for():
         )
 
 
+@needs_numpy_2
 def test_numpy_gets_a_copy_on_request():
     d = to_device(whole(5))
     assert_same(np.from_dlpack(d, device="cpu", copy=True), whole(5))
@@ -88,6 +91,7 @@ def test_a_newer_major_version_is_only_deleted(own_device):
 
 
 @pytest.mark.cpu
+@needs_numpy_2
 def test_an_import_keeps_strides_and_the_read_only_flag():
     x = whole((6, 7))[::-2, 1::3]
     x.flags.writeable = False

@@ -64,7 +64,7 @@ def same(x):
         (lambda: map_chunks(same, X, out=np.zeros((3, 2), "f4")), ArrayTypeError, "float32"),
         (lambda: map_chunks(same, X, out=(X + 1, X + 2)), ArgumentError, "1 arrays where 2"),
         (lambda: map_chunks(lambda x: (x, x), X, out=(X + 1,) * 2), ArgumentError, "shares"),
-        (lambda: map_chunks(lambda x: None, X), ArrayTypeError, "NoneType"),
+        (lambda: map_chunks(lambda x: None, X), ArrayTypeError, "NoneType.*return"),
         (lambda: map_chunks(lambda x: np.zeros(7), X), ArgumentError, r"3 rows.*\(7,\)"),
         (lambda: map_chunks(lambda x: np.eye(len(x)), X, chunk=2), ArgumentError, r"\(1, 1\)"),
         (lambda: prefetch(5), ArgumentError, "not iterable"),

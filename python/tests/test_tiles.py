@@ -135,6 +135,15 @@ def test_a_bar_counts_all_bytes(capsys):
     assert "3.15M/3.15M" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("width", [16, 90])
+def test_an_axis_that_the_function_moves_is_not_taken_for_another(width):
+    x, largest = whole((4, 64, width)), on_host(lambda part: part.max(0))
+    with pytest.raises(gpuferry.ArgumentError, match="axis 1 seems to have moved.* -2"):
+        map_chunks(largest, x, axis=1, chunk=16)
+    assert_same(map_chunks(largest, x, axis=-2, chunk=16), x.max(0))
+    assert_same(map_chunks(on_host(lambda part: part.max(2)), x, axis=1, chunk=16), x.max(2))
+
+
 def test_mistakes_are_refused():
     x, same, halved = whole((7, 4)), lambda part: part, on_host(lambda part: part[1::2])
     for text, call in [
