@@ -190,11 +190,13 @@ class Prefetcher:
         if self._begun is None:
             if self._is_beginning:
                 raise ArgumentError(_BUSY)
-            self._is_beginning = True
+            # Not through `__setattr__`, which is a call that Ctrl-C could end.
+            attributes = vars(self)
+            attributes["_is_beginning"] = True
             try:
                 self._begun = self._begin()
             finally:
-                self._is_beginning = False
+                attributes["_is_beginning"] = False
         return self._begun
 
     def _begin(self) -> "_Pass":

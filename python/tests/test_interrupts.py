@@ -7,6 +7,7 @@ import random
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,7 +21,10 @@ def at_a_call(chance):
     """Python looks for signals where a function begins, and where a built-in one has ended."""
     events = itertools.count(chance.choice([9, 40, 150, 600]) * chance.random() // 1, -1)
 
-    def interrupt(frame, event, _):
+    def interrupt(frame, event, function):
+        # Newer Pythons report a lock's `__enter__` too, but look for no signal after it.
+        if getattr(function, "__name__", "") == "__enter__" and event == "c_return":
+            return
         is_ours = frame.f_globals.get("__package__") == "gpuferry"
         if event in ("call", "c_return") and is_ours and next(events) <= 0:
             raise KeyboardInterrupt
@@ -90,6 +94,15 @@ def test_each_batch_comes_once_or_there_is_an_error(retried, using, kind):
         numbers = [batch["at"] for batch in got]
         assert numbers == list(range(len(got))) and (len(got) == 20 or errors)
         assert all((by_its_library(batch["x"]) == batch["at"]).all() for batch in got)
+
+
+def test_an_interrupt_anywhere_in_the_start_of_a_loop_leaves_it_usable():
+    for event in range(80):
+        batches = gpuferry.prefetch(iter([whole(3)]))
+        chance = SimpleNamespace(choice=lambda _, event=event: event, random=lambda: 1)
+        with contextlib.suppress(KeyboardInterrupt), at_a_call(chance):
+            iter(batches)
+        assert len(list(batches)) == 1
 
 
 def test_a_generator_that_ctrl_c_has_ended_is_not_taken_for_a_whole_epoch():
