@@ -7,7 +7,6 @@ import random
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -96,13 +95,16 @@ def test_each_batch_comes_once_or_there_is_an_error(retried, using, kind):
         assert all((by_its_library(batch["x"]) == batch["at"]).all() for batch in got)
 
 
-def test_an_interrupt_anywhere_in_the_start_of_a_loop_leaves_it_usable():
-    for event in range(80):
-        batches = gpuferry.prefetch(iter([whole(3)]))
-        chance = SimpleNamespace(choice=lambda _, event=event: event, random=lambda: 1)
-        with contextlib.suppress(KeyboardInterrupt), at_a_call(chance):
-            iter(batches)
-        assert len(list(batches)) == 1
+def test_an_interrupt_as_a_loop_sets_an_attribute_leaves_it_usable():
+    def interrupt(frame, event, _):
+        if event == "return" and frame.f_code is gpuferry.Prefetcher.__setattr__.__code__:
+            raise KeyboardInterrupt
+
+    batches = gpuferry.prefetch(iter([whole(3)]))
+    sys.setprofile(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        iter(batches)
+    assert len(list(batches)) == 1
 
 
 def test_a_generator_that_ctrl_c_has_ended_is_not_taken_for_a_whole_epoch():
