@@ -47,9 +47,9 @@ def library_path(folder, variables=os.environ):
     return {"LD_LIBRARY_PATH": f"{folder}:{variables.get('LD_LIBRARY_PATH', '')}".rstrip(":")}
 
 
-def run(*line, **variables):
+def run(*line, cwd=None, **variables):
     variables = os.environ | variables
-    return subprocess.run(line, env=variables, capture_output=True, text=True, timeout=240)
+    return subprocess.run(line, cwd=cwd, env=variables, capture_output=True, text=True, timeout=240)
 
 
 def run_under_exec(*line, options=(), **variables):

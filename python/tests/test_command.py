@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from c_programs import run
 from rig import COMMAND, MIB, assert_same, random, run_alone, run_command
 
 EARLIER = b"an earlier output"
@@ -143,6 +144,22 @@ def test_a_process_that_skips_its_exit_handlers_leaves_no_empty_trace(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+def run_within(mebibytes, line, folder):
+    """On one core, since each thread's stack counts towards the limit."""
+    start = f"ulimit -d {mebibytes << 10}; exec taskset -c {min(os.sched_getaffinity(0))}"
+    return run("sh", "-c", f'{start} "$0" {line}', COMMAND, cwd=folder, RUST_BACKTRACE="0")
+
+
+def test_too_little_memory_for_a_part_of_the_files_is_an_error(tmp_path):
+    np.lib.format.open_memmap(tmp_path / "in.npy", "w+", "f4", (4096, 4096), True).flush()
+    # Which allocation fails first depends on the build.
+    runs = (
+        run_within(limit, "run copy in.npy -o out.npy", tmp_path) for limit in range(64, 160, 8)
+    )
+    assert any(each.returncode == 1 and "a part of the files" in each.stderr for each in runs)
+    assert os.listdir(tmp_path) == ["in.npy"]
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -157,8 +174,7 @@ def test_too_little_memory_is_an_error(tmp_path, line, words):
     (tmp_path / "big.json").write_text(
         json.dumps({"traceEvents": [{}] * 200_000, "otherData": other})
     )
-    line = ["sh", "-c", f'ulimit -d 16384; RUST_BACKTRACE=0 exec "$0" {line}', COMMAND]
-    ended = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    ended = run_within(16, line, tmp_path)
     assert ended.returncode == 1 and words in ended.stderr, ended.stderr
     assert sorted(os.listdir(tmp_path)) == ["big.json", "fortran.npy"]
 

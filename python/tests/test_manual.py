@@ -2,14 +2,13 @@
 
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 import gpuferry
-from c_programs import ROOT, needs_two_cores
+from c_programs import ROOT, needs_two_cores, run
 from rig import COMMAND
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -30,9 +29,7 @@ def anchors(page):
 
 
 def errors_of(line, folder, **variables):
-    variables = os.environ | {"PATH": f"{Path(COMMAND).parent}:{os.environ['PATH']}"} | variables
-    options = {"capture_output": True, "text": True, "timeout": 120}
-    ended = subprocess.run(line, cwd=folder, env=variables, **options)
+    ended = run(*line, cwd=folder, PATH=f"{Path(COMMAND).parent}:{os.environ['PATH']}", **variables)
     assert ended.returncode == 0, ended.stderr
     return ended.stderr
 
