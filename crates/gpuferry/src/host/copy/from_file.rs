@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 
 use super::blocks;
-use super::lines::{self, LINE};
 use super::stores::StorePolicy;
 use crate::error::Result;
 use crate::input_file::InputFile;
@@ -33,11 +32,7 @@ pub(crate) unsafe fn read_block(
         let start = std::ptr::with_exposed_provenance_mut(block.address(Side::Destination));
         // SAFETY: the caller's promise, and the block is just these bytes.
         let destination = unsafe { std::slice::from_raw_parts_mut(start, bytes) };
-        file.read(span.start, destination)?;
-        if stores == StorePolicy::Demoted {
-            destination.chunks(LINE).for_each(|line| lines::demote(line.as_ptr()));
-        }
-        return Ok(());
+        return file.read(span.start, destination);
     }
     let gaps = span.len().saturating_sub(block.stored_bytes(Side::Source, bytes));
     if span.len() > BOUNCE_BYTES || gaps > (bytes / block.run - 1) * LONGEST_READ_GAP {

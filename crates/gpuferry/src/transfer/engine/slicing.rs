@@ -18,6 +18,8 @@ const RAMP_SHARE: usize = 2;
 /// Slots that are filled through a small last-level cache stay in it only up to this much of each.
 const LONGEST_SLICE_IN_A_SMALL_CACHE: usize = 2 << 20;
 const PORTION: usize = 128 << 10;
+/// Each portion of a file takes two system calls.
+const FILE_PORTION: usize = 256 << 10;
 /// Each portion begins with misses that nothing has prefetched, so a few threads take longer ones.
 const LONGEST_PORTION: usize = 512 << 10;
 const MOST_EFFORT: usize = 8;
@@ -92,7 +94,8 @@ impl Slicing {
         // Threads that touch one fresh huge page would each clear it, so each takes whole ones.
         let by_huge_pages = workload == Workload::FreshPages && bytes >= 4 * HUGE_PAGE;
         let counted = |bytes| copy.block().counted_bytes(copy.host_side(), bytes);
-        let least_portion = if by_huge_pages { counted(HUGE_PAGE) } else { PORTION / effort };
+        let portion = if copy.file().is_some() { FILE_PORTION } else { PORTION };
+        let least_portion = if by_huge_pages { counted(HUGE_PAGE) } else { portion / effort };
         let work = bytes.saturating_mul(effort);
         let threads = match workload {
             Workload::Pipelined { .. } => workers,
@@ -180,6 +183,8 @@ fn choose_stores(
             (0, StorePolicy::Plain)
         }
         (Direction::Upload, _) if bytes < LEAST_NON_TEMPORAL_UPLOAD => (0, StorePolicy::Plain),
+        // Demoting what the kernel has read takes a second pass. Full slots leave a core's caches anyway.
+        (Direction::Upload, _) if copy.file().is_some() => (0, StorePolicy::NonTemporal),
         // Converting is slower than the link in any case.
         (Direction::Upload, _)
             if threads >= FEWEST_FOR_CACHED && !copy.block().converts_on(copy.host_side()) =>
@@ -213,6 +218,7 @@ fn effort(copy: &RawCopy) -> usize {
 mod tests {
     use super::*;
     use crate::element::ElementType;
+    use crate::input_file::InputFile;
     use crate::layout::{Block, Conversion, Side};
     use crate::made_up::{MIB, rows};
 
@@ -295,6 +301,17 @@ mod tests {
             Slicing::new(&copy, workload, Urgency::Bulk, 14, slots).refine(StorePolicy::Cached)
         };
         assert_eq!([false, true].map(tuned), [StorePolicy::Demoted, StorePolicy::Cached]);
+    }
+
+    #[test]
+    fn a_file_is_read_into_full_slots_that_are_not_demoted() {
+        let file = InputFile::open(&std::env::current_exe().unwrap()).unwrap().into();
+        let up = Direction::Upload;
+        let copy = RawCopy::of_block(up, rows(up, 0, 256 * MIB, 1, 0)).reading(&file);
+        let slots = SlotTraits { can_demote: true, cache_is_small: true, ..SLOTS };
+        let slicing = Slicing::new(&copy, PIPELINED, Urgency::Bulk, 14, slots);
+        assert_eq!((slicing.slice_bytes, slicing.portion_bytes), (SLOTS.bytes, FILE_PORTION));
+        assert_eq!(slicing.stores(0), Some(StorePolicy::NonTemporal));
     }
 
     #[test]
