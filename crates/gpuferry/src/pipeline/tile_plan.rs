@@ -14,7 +14,8 @@ const STORE_TILE_BYTES: usize = 32 << 20;
 /// Each of a store's tiles in flight takes host memory too.
 const STORE_DEPTH: usize = 4;
 /// Halos and a store's own chunks make a tile larger than the best, but by default not beyond this.
-const LARGEST_TILE_BYTES: usize = 256 << 20;
+/// It is an eighth over a power of two, so that a thin halo doesn't halve the tiles of a round shape.
+const LARGEST_TILE_BYTES: usize = 288 << 20;
 /// The host reads shorter rows much more slowly.
 const SHORTEST_RUN_BYTES: usize = 512;
 /// A tile lines up with a further store's chunks if that makes it at most this many times as long.
@@ -238,9 +239,9 @@ mod tests {
     #[test]
     fn tiles_keep_long_runs() {
         assert_eq!(extents(&cube(512, &[0], 1, &[]), 80 * GIB), [23]);
-        assert_eq!(extents(&cube(256, &[2], 1, &[]), 80 * GIB), [SHORTEST_RUN_BYTES / 4]);
+        assert_eq!(extents(&cube(512, &[2], 1, &[]), 80 * GIB), [SHORTEST_RUN_BYTES / 4]);
         // Such runs would make this one's tiles larger than the largest.
-        assert_eq!(extents(&cube(512, &[2], 1, &[]), 80 * GIB), [64]);
+        assert_eq!(extents(&cube(1024, &[2], 1, &[]), 80 * GIB), [32]);
         assert_eq!(extents(&cube(512, &[2, 1, 0], 1, &[]), 80 * GIB), [512, 512, 23]);
     }
 
