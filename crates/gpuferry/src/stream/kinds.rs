@@ -67,9 +67,12 @@ impl Device {
             }
             // Work on the primary context's stream of that name would not be ordered with it.
             StreamHandle::PER_THREAD if self.is_in_green_context() => {
-                let problem = "the per-thread default stream of a green context is not supported; \
-                    use a stream that was created in that context, or its legacy default stream";
-                return Err(Error::invalid("stream", problem));
+                let problem = "it is not supported; use a stream that was created in that context, \
+                    or its legacy default stream";
+                return Err(Error::invalid(
+                    "per-thread default stream of a green context",
+                    problem,
+                ));
             }
             StreamHandle::PER_THREAD => DEFAULT_STREAM_TRAITS,
             // Even asking for its flags would spoil the capture.
