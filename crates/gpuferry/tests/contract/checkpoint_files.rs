@@ -128,7 +128,7 @@ fn what_cannot_be_saved_is_refused(rig: &Rig) -> Result<()> {
     checkpoint.metadata("gpuferry.checkpoint.version", "1");
     assert_error!(checkpoint.save(&path), InvalidArgument, "leave it out");
 
-    let (other, mut checkpoint) = (rig.open(Device::builder())?.stream()?, Checkpoint::new());
+    let (other, mut checkpoint) = (Device::cpu()?.stream()?, Checkpoint::new());
     checkpoint.add("w", &[6], &buffer, &other)?;
     assert_error!(checkpoint.save_async(&path), WrongDevice);
     let mut checkpoint = Checkpoint::new();
