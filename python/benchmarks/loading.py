@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 import llama_weights
@@ -23,6 +24,9 @@ import gpuferry
 
 Loader = Callable[[list[Path]], Weights]
 PLAIN = "safetensors"
+# Ends the names of peers that bypass the page cache, and so compete only from the disk.
+DIRECT = "_direct"
+READY = "ready"
 
 
 def loaders(peers: str | None) -> dict[str, Loader]:
@@ -109,14 +113,27 @@ def sums_of(weights: Weights) -> int:
     return sum(int(each.view(torch.int16).sum(dtype=torch.int64)) for each in weights.values())
 
 
-def in_new_process(name: str, files: list[Path], sums: int, peers: str | None) -> list[float]:
-    """Its first call's time, its fastest later one's, and the growth of its peak memory."""
-    line = [sys.executable, __file__, "--alone", name, *map(str, files)]
-    ended = subprocess.run([*line, "--peers", peers or ""], stdout=subprocess.PIPE, check=True)
-    *figures, found = json.loads(ended.stdout.splitlines()[-1])
-    if found != [sums] * len(found):
-        raise SystemExit(f"{name} gave wrong bytes")
-    return figures  # type: ignore[no-any-return]
+def in_new_processes(
+    names: list[str], files: list[Path], sums: int, peers: str | None
+) -> dict[str, list[float]]:
+    """Each one's first call's time, its fastest later one's, and the growth of its peak memory.
+
+    They start together, since imports are slow, and then load in turn.
+    """
+    line = [sys.executable, __file__, "--peers", peers or "", "--alone"]
+    processes = {
+        name: subprocess.Popen([*line, name, *map(str, files)], stdin=PIPE, stdout=PIPE, text=True)
+        for name in names
+    }
+    for name, process in processes.items():
+        if f"{READY}\n" not in (process.stdout or ()):
+            raise SystemExit(f"{name} did not start")
+    figures = {}
+    for name, process in processes.items():
+        *figures[name], found = json.loads(process.communicate("\n")[0].splitlines()[-1])
+        if found != [sums] * len(found):
+            raise SystemExit(f"{name} gave wrong bytes")
+    return figures
 
 
 def peak_memory() -> int:
@@ -126,6 +143,8 @@ def peak_memory() -> int:
 
 def run_alone(loader: Loader, files: list[Path]) -> None:
     sums_of({"": torch.zeros(1, dtype=torch.int16, device="cuda")})
+    print(READY, flush=True)
+    input()
     before, times, sums = peak_memory(), [], []
     for _ in range(3):
         started = time.perf_counter()
@@ -142,12 +161,13 @@ def run_alone(loader: Loader, files: list[Path]) -> None:
 
 def run_all(folder: Path, weights: Weights, peers: str | None) -> None:
     contenders, names = loaders(peers), list(weights)
+    cached = {name: each for name, each in contenders.items() if not name.endswith(DIRECT)}
     whole = store(folder / "whole", [weights])
     shards = store(
         folder / "shards", [{name: weights[name] for name in names[at::4]} for at in range(4)]
     )
     for name, files in ("Cached, in 4 shards", shards), ("Cached, in one file", whole):
-        times = compare(name, contenders, files, weights, False)
+        times = compare(name, cached, files, weights, False)
         judge_beside_peers(times, 0.85)
         judge(
             "time beside the link's",
@@ -156,15 +176,16 @@ def run_all(folder: Path, weights: Weights, peers: str | None) -> None:
         )
 
     print("\nThe first call of a process")
-    sums, alone = sums_of(weights), {}
-    for name in contenders:
-        alone[name] = in_new_process(name, whole, sums, peers)
-        print(f"  {name:28} {alone[name][0] * 1e3:8.1f} ms", flush=True)
+    sums = sums_of(weights)
+    alone = in_new_processes(list(cached), whole, sums, peers)
+    for name, (first, *_) in alone.items():
+        print(f"  {name:28} {first * 1e3:8.1f} ms", flush=True)
     judge_beside_peers({name: figures[0] for name, figures in alone.items()}, 0.85)
 
     print("\nTen times the model")
     copies = [{f"{at}.{name}": each for name, each in weights.items()} for at in range(10)]
-    _, seconds, growth = in_new_process(OURS, store(folder / "large", copies), 10 * sums, None)
+    large = store(folder / "large", copies)
+    _, seconds, growth = in_new_processes([OURS], large, 10 * sums, None)[OURS]
     judge("time beside the model's", seconds / alone[OURS][1], 11)
     print(f"  host memory: {growth / 1e6:.0f} MB, and {alone[OURS][2] / 1e6:.0f} for the model")
 

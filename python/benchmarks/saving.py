@@ -87,6 +87,7 @@ def compare(title: str, ways: dict[str, Callable[[Path], float]], most: float) -
             times[name].append(ways[name](folder / "saved"))
             if not llama_weights.are_equal(read(folder / "saved"), expected):
                 raise SystemExit(f"{name} saved wrong bytes")
+            print(f"  one run of {name}: {times[name][-1] * 1e3:.1f} ms", file=sys.stderr)
             shutil.rmtree(folder)
             os.sync()
     medians = [statistics.median(each[1:]) for each in times.values()]
