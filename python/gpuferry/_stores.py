@@ -23,7 +23,7 @@ _MOST_PENDING_WRITES = 2
 
 class Store:
     def __init__(self, array: Any, name: str, is_written: bool) -> None:
-        self.array, self.name = array, name
+        self.array, self.name, self._source = array, name, _readable(array)
         try:
             self.shape, self.dtype = tuple(map(int, array.shape)), np.dtype(array.dtype)
         except (TypeError, ValueError) as error:
@@ -46,7 +46,7 @@ class Store:
 
     def read(self, index: Index, must_own: bool) -> Host:
         """With `must_own`, a later write to the store can't change the result."""
-        part = _arrays.host_array(np.asanyarray(self.array[index]), self.name)
+        part = _arrays.host_array(np.asanyarray(self._source[index]), self.name)
         shape = shape_of(self.shape, index)
         if (part.shape, part.dtype.newbyteorder("=")) != (shape, self.dtype.newbyteorder("=")):
             raise ArrayTypeError(
@@ -67,6 +67,16 @@ class Store:
             root = getattr(path.store, "root", None)
             return "zarr", str(path) if root is None else os.path.realpath(f"{root}/{path.path}")
         return None, id(self.array)
+
+
+def _readable(array: Any) -> Any:
+    is_zarr = _arrays.is_instance(array, "zarr", "Array")
+    if is_zarr and _arrays.is_instance(array.store, "tifffile.zarr", "ZarrStore"):
+        # It imports Zarr, which is optional.
+        from gpuferry import _tiff
+
+        return _tiff.reading_whole_chunks(array)
+    return array
 
 
 def shape_of(shape: tuple[int, ...], index: Index) -> tuple[int, ...]:

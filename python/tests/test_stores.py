@@ -1,5 +1,6 @@
 """`map_chunks` and `reduce_chunks` over HDF5, Zarr, TIFF, and any other store."""
 
+import asyncio
 import itertools
 import operator
 import threading
@@ -11,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuferry
-from gpuferry import ArgumentError, map_chunks, reduce_chunks
+from gpuferry import ArgumentError, _stores, map_chunks, reduce_chunks
 from rig import MIB, assert_same, cuttings, neighbours, on_host, random
 
 
@@ -138,15 +139,26 @@ def test_a_stores_failure_reaches_the_caller_with_nothing_left_running(own_devic
     assert device.trim() or device.memory_stats().device_in_use == 0
 
 
-def test_a_tiffs_store_is_read(tmp_path):
-    tifffile, _ = map(pytest.importorskip, ["tifffile", "zarr"])
+@pytest.mark.parametrize("options", [{"tile": (32, 32), "compression": "zlib"}, {}])
+def test_a_tiffs_store_is_read(tmp_path, options):
+    tifffile, zarr = map(pytest.importorskip, ["tifffile", "zarr"])
     x, path = random((5, 70, 90), "u2"), tmp_path / "stack.tif"
-    tifffile.imwrite(
-        path, x, tile=(32, 32), compression="zlib", byteorder=">", photometric="minisblack"
-    )
+    tifffile.imwrite(path, x, byteorder=">", photometric="minisblack", **options)
     with tifffile.imread(path, aszarr=True) as store:
-        options = {"axis": (1, 2), "chunk": 40, "combine": operator.add}
-        assert reduce_chunks(on_host(np.sum), store, **options) == x.sum()
+        for source in store, zarr.open(store, mode="r"):
+            assert (map_chunks(lambda part: part, source, axis=(1, 2), chunk=40) == x).all()
+        assert reduce_chunks(on_host(np.sum), store, combine=operator.add) == x.sum()
+
+
+def test_a_tiffs_store_gives_the_part_of_a_chunk_that_zarr_asks_for(tmp_path):
+    tifffile, zarr = map(pytest.importorskip, ["tifffile", "zarr"])
+    x, path = random((70, 90), "u2"), tmp_path / "image.tif"
+    tifffile.imwrite(path, x)
+    with tifffile.imread(path, aszarr=True) as store:
+        source = _stores.host_array_or_store(store, "x", False)._source
+        chunk = source.store_path / source.metadata.encode_chunk_key((0, 0))
+        part = asyncio.run(chunk.get(byte_range=zarr.abc.store.RangeByteRequest(180, 540)))
+    assert part.to_bytes() == x[1:3].tobytes()
 
 
 def test_what_is_no_true_store_is_refused():
