@@ -113,6 +113,12 @@ class _Torch(Allocating):
         tensor = self.module.empty(shape, dtype=_dtypes.to_torch(dtype), device=self._place)
         return tensor, tensor.data_ptr()
 
+    def empty_many(self, shapes: list[Shape], dtypes: list[Dtype]) -> tuple[list[Any], list[int]]:
+        # Without keywords to parse, this takes two thirds of the time.
+        makers = {dtype: self.empty((0,), dtype)[0].new_empty for dtype in set(dtypes)}
+        tensors = [makers[dtype](shape) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        return tensors, list(map(self.module.Tensor.data_ptr, tensors))
+
     def cutter(self, block: Any, dtype: Dtype) -> Cutter:
         element, size = _dtypes.to_torch(dtype), dtype.itemsize
         cut = (block.view(element) if len(block) else block.to(element)).as_strided

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from gpuferry import _arrangement, _dtypes, _native
 from gpuferry._arrangement import Arrangement, Axes, Order
@@ -16,6 +16,7 @@ from gpuferry._native import DeviceArray, Job, View
 
 Shape = tuple[int, ...]
 Cutter = Callable[[int, Shape], Any]
+_Made = TypeVar("_Made")
 
 # Up to this many arrays go straight into the library's memory. More are faster as one batch.
 _MOST_DIRECT = 3
@@ -161,11 +162,11 @@ class Allocating(Library, abc.ABC):
         return self._upload_one(array, self.stream(), None, array.nbytes > _MOST_BOUNCED_BYTES)
 
     def load(self, tensors: list[OnHost]) -> list[Any]:
-        shapes, dtypes = [each.shape for each in tensors], [each.dtype for each in tensors]
-        results, addresses = [], []
-        for result, address in map(self._empty_with_room, shapes, dtypes):
-            results.append(result)
-            addresses.append(address)
+        # Equal shapes share a tuple, as thousands of new ones set off a full garbage collection.
+        known = dict[Shape, Shape]()
+        shapes = [known.setdefault(shape := each.shape, shape) for each in tensors]
+        dtypes = [each.dtype for each in tensors]
+        results, addresses = self._with_room(self.empty_many, shapes, dtypes)
         _native.copy_all(
             self.stream(), tensors, View.contiguous(results, addresses, shapes, dtypes)
         )
@@ -236,15 +237,21 @@ class Allocating(Library, abc.ABC):
 
     def _empty_like(self, source: OnHost | DeviceArray) -> tuple[Any, View]:
         shape, dtype = source.shape, _dtypes.native(source.dtype)
-        array, address = self._empty_with_room(shape, dtype)
+        array, address = self._with_room(self.empty, shape, dtype)
         return array, View(array, address, shape, None, dtype)
 
-    def _empty_with_room(self, shape: Shape, dtype: Dtype) -> tuple[Any, int]:
+    def empty_many(self, shapes: list[Shape], dtypes: list[Dtype]) -> tuple[list[Any], list[int]]:
+        """The same as `empty` for each."""
+        made = list(map(self.empty, shapes, dtypes))
+        return [array for array, _ in made], [address for _, address in made]
+
+    def _with_room(self, allocate: Callable[..., _Made], *arguments: Any) -> _Made:
         try:
-            return self.empty(shape, dtype)
+            return allocate(*arguments)
         except self.out_of_memory:
             self.device._make_room()
-            return self.empty(shape, dtype)
+        # Only now does the traceback let go of what the first try had made.
+        return allocate(*arguments)
 
 
 def _is_too_large_to_bounce(arrays: list[OnHost]) -> bool:

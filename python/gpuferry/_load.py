@@ -55,7 +55,7 @@ def load(
         plan.run(progress)
         return loaded
     indices = dict.fromkeys(model.names()) if indices is None else indices
-    arrays = plan.add_new(list(indices.items()), _libraries.choose(using, device))
+    arrays = plan.add_new(indices.items(), _libraries.choose(using, device))
     plan.run(progress)
     return dict(zip(indices, arrays, strict=True))
 

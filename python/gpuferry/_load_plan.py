@@ -1,6 +1,6 @@
 """The copies of one load. All are checked before the first runs, and they share a progress bar."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from gpuferry import _arrays, _dtypes, _native, _progress, _stored, _tensors
@@ -36,7 +36,7 @@ class LoadPlan:
         # Sources, and a function that loads a range of them.
         self._groups: list[tuple[list[OnHost], Callable[[slice], object]]] = []
 
-    def add_new(self, parts: list[Part], library: Library, converts: bool = True) -> list[Any]:
+    def add_new(self, parts: Iterable[Part], library: Library, converts: bool = True) -> list[Any]:
         """Gives a list that `run` fills with new arrays."""
         conversion = self._conversion if converts else NO_CONVERSION
         as_bits = library.loads_bits and conversion.is_plain
@@ -78,7 +78,7 @@ class LoadPlan:
 
     def _sources(
         self,
-        parts: list[Part],
+        parts: Iterable[Part],
         conversion: Conversion,
         check: Callable[[OnHost], None] | None,
         as_bits: bool,
