@@ -32,9 +32,10 @@ def stencil(x: Any, axes: tuple[int, ...]) -> Any:
     """Adds each element's neighbours along each axis."""
     result = x.copy()
     for axis in axes:
-        total, part = result.swapaxes(0, axis), x.swapaxes(0, axis)
-        total[1:] += part[:-1]
-        total[:-1] += part[1:]
+        # Slices keep CuPy's accesses coalesced. With `swapaxes`, its kernels are the limit.
+        later, earlier = ((slice(None),) * axis + (part,) for part in np.s_[1:, :-1])
+        result[later] += x[earlier]
+        result[earlier] += x[later]
     return result
 
 

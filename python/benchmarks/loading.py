@@ -15,6 +15,7 @@ from subprocess import PIPE
 from typing import Any
 
 import llama_weights
+import page_cache
 import safetensors.torch
 import torch
 from contest import OURS, Aim, Case, measure
@@ -55,28 +56,29 @@ def store(folder: Path, shards: list[Weights]) -> list[Path]:
     return files
 
 
-def evict(files: list[Path]) -> None:
-    for file in files:
-        with file.open("rb") as opened:
-            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def compare(
     name: str, contenders: dict[str, Loader], files: list[Path], weights: Weights, is_cold: bool
 ) -> dict[str, float]:
     """Prints each one's median time, and gives those with the fastest first."""
 
-    def is_right(loaded: Weights) -> bool:
-        are_equal = llama_weights.are_equal(loaded, weights)
-        # The next run may get this memory, and must not find the right bytes there.
-        torch._foreach_zero_(list(loaded.values()))
-        return are_equal
+    size = llama_weights.size_of(weights)
 
     def draw() -> tuple[list[Path], Callable[[Any], bool]]:
-        evict(files if is_cold else [])
+        for file in files if is_cold else []:
+            page_cache.evict(file)
+        before = page_cache.bytes_read_from_disk()
+
+        def is_right(loaded: Weights) -> bool:
+            read = page_cache.bytes_read_from_disk() - before
+            if is_cold and read < 0.99 * size:
+                print(f"Not valid: a run read only {read} of {size} bytes from the disk")
+            are_equal = llama_weights.are_equal(loaded, weights)
+            # The next run may get this memory, and must not find the right bytes there.
+            torch._foreach_zero_(list(loaded.values()))
+            return are_equal
+
         return files, is_right
 
-    size = llama_weights.size_of(weights)
     times = measure(Case(name, size, draw, contenders, Aim("peers", 1), 3 if is_cold else 7))
     medians = dict(
         sorted(((key, each[0]) for key, each in times.items()), key=lambda each: each[1])
