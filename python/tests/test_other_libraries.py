@@ -82,8 +82,9 @@ def test_a_function_may_free_the_cupy_stream_that_was_current(cupy):
 @pytest.mark.fills_gpu
 def test_memory_that_is_idle_in_any_cache_serves_every_call(torch, cupy):
     run_alone("""
-        import contextlib, cupy, torch
-        x = np.arange(1 << 25, dtype="i4")
+        import contextlib, cupy, tempfile, torch
+        x, folder = np.arange(1 << 25, dtype="i4"), tempfile.TemporaryDirectory()
+        gpuferry.save(f"{folder.name}/x.safetensors", {"x": x})
 
         def fill(allocate):
             held = []
@@ -97,6 +98,7 @@ def test_memory_that_is_idle_in_any_cache_serves_every_call(torch, cupy):
             yield gpuferry.to_device([x] * 5, using=using)[4]
             yield gpuferry.to_device_async([x] * 5, using=using).result()[4]
             yield gpuferry.map_chunks(lambda c: c, x, using=using, out=x * 0, chunk=1 << 23)
+            yield gpuferry.load(folder.name, using=using)["x"]
             yield gpuferry.to_device(x, using=using)
 
         for using, allocate in [
@@ -104,7 +106,7 @@ def test_memory_that_is_idle_in_any_cache_serves_every_call(torch, cupy):
             ("torch", cupy.cuda.alloc),
         ]:
             results = check(using)
-            for _ in range(5):
+            for _ in range(6):
                 gpuferry.trim()
                 torch.cuda.empty_cache()
                 fill(allocate)
