@@ -10,6 +10,7 @@ use std::thread::LocalKey;
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
+use crate::host::threads;
 
 thread_local! {
     static INSIDE: Cell<bool> = const { Cell::new(false) };
@@ -63,7 +64,7 @@ pub(crate) fn tear_down(work: impl FnOnce() + Send + 'static) {
     let work = ManuallyDrop::new(work);
     let run = move || unheard(ManuallyDrop::into_inner(work));
     if INSIDE.get() || CATCHING_UP.get() {
-        let _ = std::thread::Builder::new().name("gpuferry-drop".into()).spawn(run);
+        let _ = threads::spawn_with_signals("gpuferry-drop".into(), run);
     } else {
         run();
     }

@@ -22,29 +22,21 @@ pub(crate) struct ForkGuard(Option<ProcessId>);
 
 impl ForkGuard {
     pub(crate) fn new() -> Self {
-        extern "C" fn before() {
-            FORKS.fetch_add(1, SeqCst);
-            backoff::poll(LONGEST_CALL, || GUARDS.load(SeqCst) == 0);
-        }
-        extern "C" fn in_parent() {
-            FORKS.fetch_sub(1, SeqCst);
-        }
-        extern "C" fn in_child() {
-            [&GUARDS, &FORKS].into_iter().for_each(|count| count.store(0, SeqCst));
-        }
-        static ADDED: Once = Once::new();
-        // A guarded call may pin or unpin, so it has to end before a fork holds those up.
-        dma_pages::watch_forks();
-        ADDED.call_once(|| process::around_fork([before, in_parent, in_child]));
         loop {
-            GUARDS.fetch_add(1, SeqCst);
-            let guard = Self(Some(ProcessId::default()));
+            let guard = Self::without_waiting();
             if FORKS.load(SeqCst) == 0 {
                 return guard;
             }
             drop(guard);
             backoff::poll(Duration::MAX, || FORKS.load(SeqCst) == 0);
         }
+    }
+
+    /// For a thread that a fork may be waiting for already.
+    pub(crate) fn without_waiting() -> Self {
+        watch_forks();
+        GUARDS.fetch_add(1, SeqCst);
+        Self(Some(ProcessId::default()))
     }
 
     /// Lets forks happen during a step that may be long, and that holds no lock of ours.
@@ -62,4 +54,22 @@ impl Drop for ForkGuard {
             GUARDS.fetch_sub(1, SeqCst);
         }
     }
+}
+
+/// A fork runs the handlers that are added after this call before it waits for the guards.
+pub(crate) fn watch_forks() {
+    extern "C" fn before() {
+        FORKS.fetch_add(1, SeqCst);
+        backoff::poll(LONGEST_CALL, || GUARDS.load(SeqCst) == 0);
+    }
+    extern "C" fn in_parent() {
+        FORKS.fetch_sub(1, SeqCst);
+    }
+    extern "C" fn in_child() {
+        [&GUARDS, &FORKS].into_iter().for_each(|count| count.store(0, SeqCst));
+    }
+    static ADDED: Once = Once::new();
+    // A guarded call may pin or unpin, so it has to end before a fork holds those up.
+    dma_pages::watch_forks();
+    ADDED.call_once(|| process::around_fork([before, in_parent, in_child]));
 }

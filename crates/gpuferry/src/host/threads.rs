@@ -1,11 +1,13 @@
 //! Starts threads within a program that doesn't expect them.
 
+use std::cell::Cell;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::backoff;
+use super::fork_guard::ForkGuard;
 
 /// A thread gets these for what it does itself.
 const OWN_SIGNALS: [i32; 7] = [
@@ -32,10 +34,28 @@ pub(crate) fn spawn(
         libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
         before
     };
-    let started = std::thread::Builder::new().name(name).spawn(run);
+    let started = spawn_with_signals(name, run);
     // SAFETY: it only reads the set.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
     started
+}
+
+/// For a thread that runs the program's code.
+///
+/// A fork waits while the thread starts or ends. The standard library holds a lock at those times,
+/// and no new thread would ever run in a child that found it held.
+pub(crate) fn spawn_with_signals(
+    name: String,
+    run: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
+    // It is dropped after the standard library's last step.
+    thread_local!(static ENDING: Cell<Option<ForkGuard>> = const { Cell::new(None) });
+    let starting = ForkGuard::without_waiting();
+    std::thread::Builder::new().name(name).spawn(move || {
+        drop(starting);
+        run();
+        ENDING.set(Some(ForkGuard::new()));
+    })
 }
 
 /// Runs `work` on each part, on as many of `threads` as can be started. This one is among them.
@@ -48,11 +68,14 @@ pub(crate) fn share_out<T>(
     let next_part = || parts.lock().next();
     let work_through = || std::iter::from_fn(next_part).for_each(&work);
     std::thread::scope(|scope| {
-        for _ in 1..threads {
-            // The others take over the share of a thread that fails to start.
-            let _ = std::thread::Builder::new().spawn_scoped(scope, work_through);
-        }
+        // The others take over the share of a thread that fails to start.
+        let start = |_| std::thread::Builder::new().spawn_scoped(scope, work_through).ok();
+        let helpers = Vec::from_iter((1..threads).filter_map(start));
         work_through();
+        // The scope alone would let them end later, perhaps during a fork.
+        for helper in helpers {
+            helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        }
     });
 }
 

@@ -9,6 +9,7 @@ use crate::rig::{MIB, Rig, assert_error, assert_same, block_on, is_alone, is_ser
 crate::cases![
     a_fork_never_catches_the_progress_thread_with_a_lock,
     a_fork_never_catches_a_save_with_a_lock,
+    a_fork_never_catches_a_thread_that_starts_or_ends,
     a_forked_child_gets_errors_and_may_drop_anything,
     a_child_keeps_pinned_values_as_of_the_fork_unless_they_are_skipped,
     an_exit_with_pending_work_is_quiet
@@ -81,11 +82,7 @@ fn a_fork_never_catches_the_progress_thread_with_a_lock(rig: &Rig) -> Result<()>
     };
     let _uploads = (0..8).map(held).collect::<Result<Vec<_>>>()?;
     for _ in 0..if rig.on_gpu() { 5 } else { 400 } {
-        // SAFETY: no other thread of the test's is in a call, and the child ends in `_exit`.
-        match unsafe { libc::fork() } {
-            0 => exit_child(|| assert_error!(rig.device.zeros::<u8>(9), Forked)),
-            child => assert_eq!(wait_for(child), 0),
-        }
+        assert_passes_in_child(|| assert_error!(rig.device.zeros::<u8>(9), Forked));
     }
     drop(gate);
     Ok(())
@@ -102,16 +99,37 @@ fn a_fork_never_catches_a_save_with_a_lock(rig: &Rig) -> Result<()> {
         checkpoint.add("values", &[9], &buffer, &rig.stream)?;
         let saving = checkpoint.save_async(&parents)?;
         std::thread::sleep(Duration::from_micros(5 * round));
-        // SAFETY: no other thread of the test's is in a call, and the child ends in `_exit`.
-        match unsafe { libc::fork() } {
-            0 => exit_child(|| {
-                assert_error!(rig.device.zeros::<u8>(9), Forked);
-                assert_error!(saving.wait(), Forked);
-                Checkpoint::new().save_async(&childs).unwrap().wait().unwrap();
-            }),
-            child => assert_eq!(wait_for(child), 0),
-        }
+        assert_passes_in_child(|| {
+            assert_error!(rig.device.zeros::<u8>(9), Forked);
+            assert_error!(saving.is_complete(), Forked);
+            assert_error!(saving.wait_timeout(Duration::MAX), Forked);
+            Checkpoint::new().save_async(&childs).unwrap().wait().unwrap();
+        });
         saving.wait()?;
+    }
+    Ok(())
+}
+
+fn a_fork_never_catches_a_thread_that_starts_or_ends(rig: &Rig) -> Result<()> {
+    if !is_alone() {
+        return rig.passes_alone(&[]);
+    }
+    let fork_after = |microseconds| {
+        let started = Instant::now();
+        while started.elapsed() < Duration::from_micros(microseconds) {}
+        assert_passes_in_child(|| std::thread::spawn(|| ()).join().unwrap());
+    };
+    for round in 0..if rig.on_gpu() || is_serialized() { 1 } else { 600 } {
+        assert_passes_in_child(|| {
+            let device = Device::builder().open(DeviceSelector::Cpu).unwrap();
+            // After a fork, page faults make a thread's start last long enough to be caught.
+            fork_after(0);
+            // Each stream of this device is a thread.
+            let stream = device.stream().unwrap();
+            fork_after(round % 200);
+            drop(stream);
+            fork_after(round % 200);
+        });
     }
     Ok(())
 }
@@ -145,7 +163,18 @@ fn a_child_keeps_pinned_values_as_of_the_fork_unless_they_are_skipped(rig: &Rig)
     Ok(())
 }
 
+/// No other thread of the test's may be in a call.
+fn assert_passes_in_child(test: impl FnOnce()) {
+    // SAFETY: no other thread holds a lock that the child needs, and the child ends in `_exit`.
+    match unsafe { libc::fork() } {
+        0 => exit_child(test),
+        child => assert_eq!(wait_for(child), 0),
+    }
+}
+
 fn exit_child(test: impl FnOnce()) -> ! {
+    // SAFETY: it takes a number. It ends a child that hangs, even if its parent is killed first.
+    unsafe { libc::alarm(25) };
     let failed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(test)).is_err();
     // SAFETY: it takes a number and doesn't return.
     unsafe { libc::_exit(failed.into()) }

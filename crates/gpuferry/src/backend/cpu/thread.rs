@@ -11,6 +11,7 @@ use super::monitor::Monitor;
 use super::shuffle::Turn;
 use crate::backend::{Declare, callback};
 use crate::error::{Error, Result};
+use crate::host::threads;
 
 /// The end of one task.
 pub(super) struct Mark {
@@ -37,7 +38,7 @@ pub(super) struct Task {
 pub(super) fn start(monitor: Arc<Monitor>) -> Result<Sender<Task>> {
     let (tasks, queued) = channel::<Task>();
     let run = move || queued.into_iter().for_each(|task| callback::run(|| task.perform(&monitor)));
-    match std::thread::Builder::new().name("gpuferry-stream".into()).spawn(run) {
+    match threads::spawn_with_signals("gpuferry-stream".into(), run) {
         Ok(_) => Ok(tasks),
         Err(error) => Err(Error::NoThread { reason: error.to_string() }),
     }

@@ -12,7 +12,7 @@ use super::progress::{Pause, ProgressThread};
 use super::slots::pinned_budget;
 use super::workers::WorkerPool;
 use crate::host::process::{self, ProcessId};
-use crate::host::{dma_pages, limits};
+use crate::host::{fork_guard, limits};
 use crate::memory::PinnedBudget;
 
 static RUNTIME: Mutex<Option<Arc<Runtime>>> = Mutex::new(None);
@@ -71,8 +71,8 @@ impl Runtime {
             std::mem::forget(PAUSE.try_with(Cell::take));
         }
         static ADDED: Once = Once::new();
-        // A poll may pin or unpin, so it has to end before a fork holds those up.
-        dma_pages::watch_forks();
+        // A poll may start threads, pin or unpin, so it has to end before a fork deals with those.
+        fork_guard::watch_forks();
         ADDED.call_once(|| process::around_fork([pause, resume, forget]));
     }
 }
