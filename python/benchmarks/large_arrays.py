@@ -120,6 +120,11 @@ def new_store(path: Path, kind: str, is_compressed: bool, rows: int = SIDE) -> A
     return h5py.File(path, "w").create_dataset("x", compression=compression, **options)
 
 
+def read_and_write(source: Any, out: Any) -> None:
+    for start in range(0, source.shape[0], STORE_CHUNKS[0]):
+        out[start : start + STORE_CHUNKS[0]] = source[start : start + STORE_CHUNKS[0]]
+
+
 def stores(folder: Path, kind: str, is_compressed: bool) -> None:
     source, out = (new_store(folder / name, kind, is_compressed) for name in ("in", "out"))
     source[...], original = volume, cupy.asarray(volume)
@@ -133,8 +138,7 @@ def stores(folder: Path, kind: str, is_compressed: bool) -> None:
         return way
 
     def alone(_: int) -> None:
-        for start in range(0, SIDE, STORE_CHUNKS[0]):
-            out[start : start + STORE_CHUNKS[0]] = source[start : start + STORE_CHUNKS[0]]
+        read_and_write(source, out)
 
     def with_dask(added: int) -> None:
         blocks = dask.array.from_array(source, (STORE_CHUNKS[0], -1, -1))
@@ -158,9 +162,9 @@ def growth(folder: Path) -> None:
     print("\nTen times the data, from HDF5 to HDF5")
     times = []
     for copies in 1, 1, 10:
-        source, out = (
+        source, out, copy = (
             new_store(Path(tempfile.mkdtemp(dir=folder)) / "x", "HDF5", False, copies * SIDE)
-            for _ in range(2)
+            for _ in range(3)
         )
         for start in range(0, copies * SIDE, SIDE):
             source[start : start + SIDE] = volume
@@ -179,6 +183,10 @@ def growth(folder: Path) -> None:
             raise SystemExit("ten times the data gave wrong bytes")
         host, device = (each >> 20 for each in peaks)
         print(f"  {copies:2} ×: {times[-1] * 1e3:9.1f} ms, host {host} MiB, device {device} MiB")
+        # The file system's own time need not grow in proportion.
+        started = time.perf_counter()
+        read_and_write(source, copy)
+        print(f"        {(time.perf_counter() - started) * 1e3:9.1f} ms reading and writing alone")
     judge("time beside the smaller one's", times[2] / times[1], 11)
 
 
