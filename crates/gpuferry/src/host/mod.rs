@@ -9,6 +9,7 @@ pub(crate) mod limits;
 pub(crate) mod numa;
 pub(crate) mod output_file;
 pub(crate) mod pages;
+pub(crate) mod parallel;
 pub(crate) mod process;
 pub(crate) mod symbols;
 pub(crate) mod threads;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use memmap2::{MmapMut, MmapRaw};
 
-use super::threads;
+use super::parallel;
 use crate::error::{Error, Result};
 
 pub(crate) const PAGE: usize = 4 << 10;
@@ -95,5 +95,5 @@ pub(super) fn page_size() -> usize {
 /// Runs `work` over all of `bytes`, part by part, on as many of `threads` as can be started.
 pub(crate) fn in_parallel(bytes: &mut [u8], threads: usize, work: impl Fn(&mut [u8]) + Sync) {
     let threads = threads.min(bytes.len() / LEAST_PER_THREAD);
-    threads::share_out(bytes.chunks_mut(HUGE_PAGE), threads, work);
+    parallel::share_out(bytes.chunks_mut(HUGE_PAGE), threads, work);
 }

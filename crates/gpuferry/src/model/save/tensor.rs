@@ -7,7 +7,7 @@ use safetensors::Dtype;
 use super::interrupts::Interrupts;
 use crate::error::Result;
 use crate::host::copy::StorePolicy;
-use crate::host::{self, threads};
+use crate::host::{self, parallel};
 use crate::layout::{Pairing, RawArray};
 use crate::order::Use;
 use crate::stream::Stream;
@@ -63,7 +63,7 @@ pub(super) unsafe fn pack<'a>(
     }
     // Each round ends at a point where the call can be interrupted.
     for round in blocks.chunks(blocks.len().div_ceil(host_bytes / ROUND_BYTES + 1).max(1)) {
-        threads::share_out(round.iter(), most_threads.min(host_bytes / PORTION_BYTES), |block| {
+        parallel::share_out(round.iter(), most_threads.min(host_bytes / PORTION_BYTES), |block| {
             // SAFETY: the caller's promise, and no two blocks have a byte of the destination in common.
             unsafe { host::copy::block(block, StorePolicy::Cached) }
         });
