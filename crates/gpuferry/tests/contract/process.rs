@@ -97,15 +97,18 @@ fn a_fork_never_catches_a_save_with_a_lock(rig: &Rig) -> Result<()> {
     for round in 0..if rig.on_gpu() { 5 } else { 100 } {
         let mut checkpoint = Checkpoint::new();
         checkpoint.add("values", &[9], &buffer, &rig.stream)?;
-        let saving = checkpoint.save_async(&parents)?;
+        // The parent and the child each take their own copy.
+        let mut saving = Some(checkpoint.save_async(&parents)?);
         std::thread::sleep(Duration::from_micros(5 * round));
         assert_passes_in_child(|| {
+            let saving = saving.take().unwrap();
             assert_error!(rig.device.zeros::<u8>(9), Forked);
             assert_error!(saving.is_complete(), Forked);
             assert_error!(saving.wait_timeout(Duration::MAX), Forked);
+            assert_error!(saving.wait(), Forked);
             Checkpoint::new().save_async(&childs).unwrap().wait().unwrap();
         });
-        saving.wait()?;
+        saving.unwrap().wait()?;
     }
     Ok(())
 }
