@@ -199,18 +199,23 @@ def _unequal(shapes: list[Shape], axes: list[int], remedy: str) -> ArgumentError
 
 
 def check_axes_stay(shape: Sequence[int], result: Sequence[int], tile: Tile) -> None:
-    """Refuses a tile's result that has gained or lost an axis before one that is cut.
+    """Refuses a tile's result that may have gained or lost an axis before one that is cut.
 
     Another of its axes may happen to be as long as the tile, and would be taken for that one.
     """
-    given = list(shape)
+    axes = [span.cut.axis for span in tile if span.cut.axis >= 0]
+    # The first release cut only axis 0, and took any result that was long enough there.
+    if len(result) == len(shape) or not any(axes):
+        return
+    given, due = list(shape), [range(extent, extent + 1) for extent in shape]
     for span in tile:
         given[span.cut.axis] = len(span.with_halo)
-    for axis in (span.cut.axis for span in tile if span.cut.axis > 0):
-        from_end = axis - len(given)
-        is_shifted = len(result) != len(given) and list(result[from_end:]) == given[from_end:]
-        if is_shifted and list(result[:axis]) != given[:axis]:
-            raise ArgumentError(
-                f"fn got shape {tuple(given)} and returned {tuple(result)}, so axis {axis} seems "
-                f"to have moved; count it from the end, as {from_end}, or keep the number of axes"
-            )
+        due[span.cut.axis] = span.cut.result_extents(len(span.with_halo))
+    axis = min(axes)
+    from_end = axis - len(shape)
+    if len(result) >= -from_end and all(result[at] in due[at] for at in range(from_end, 0)):
+        raise ArgumentError(
+            f"fn got shape {tuple(given)} and returned {tuple(result)}, so axis {axis} may have "
+            f"moved; if so, count it from the end, as {from_end}, and if not, keep the number of "
+            "axes or choose another chunk"
+        )

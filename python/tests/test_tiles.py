@@ -135,13 +135,36 @@ def test_a_bar_counts_all_bytes(capsys):
     assert "3.15M/3.15M" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("width", [16, 90])
-def test_an_axis_that_the_function_moves_is_not_taken_for_another(width):
-    x, largest = whole((4, 64, width)), on_host(lambda part: part.max(0))
-    with pytest.raises(gpuferry.ArgumentError, match="axis 1 seems to have moved.* -2"):
-        map_chunks(largest, x, axis=1, chunk=16)
-    assert_same(map_chunks(largest, x, axis=-2, chunk=16), x.max(0))
-    assert_same(map_chunks(on_host(lambda part: part.max(2)), x, axis=1, chunk=16), x.max(2))
+@pytest.mark.parametrize(
+    ("shape", "fn", "scale"),
+    [
+        ((4, 64, 90), lambda x: x.max(0), 1),
+        ((4, 64, 16), lambda x: x.max(0), 1),
+        ((16, 64, 16), lambda x: x.max(0), 1),
+        ((4, 64, 8), lambda x: x.max(0)[::2], 0.5),
+        ((16, 64, 5), lambda x: np.stack([x + each for each in range(16)]), 1),
+    ],
+)
+def test_an_axis_that_the_function_moves_is_not_taken_for_another(shape, fn, scale):
+    x = whole(shape)
+    with pytest.raises(gpuferry.ArgumentError, match="axis 1 may have moved.* -2"):
+        map_chunks(on_host(fn), x, axis=1, chunk=16, scale=scale)
+    assert_same(map_chunks(on_host(fn), x, axis=-2, chunk=16, scale=scale), fn(x))
+
+
+@pytest.mark.parametrize(
+    ("shape", "fn", "axis"),
+    [
+        ((4, 64, 16), lambda x: x.max(2), 1),
+        ((16, 64, 90), lambda x: x.max(2), 1),
+        ((64, 64, 16), lambda x: x.max(2), (0, 1)),
+        ((64, 64), lambda x: np.stack([x, x], -1), (0, 1)),
+        ((64, 16), lambda x: np.stack([x] * 16, -1), 0),
+    ],
+)
+def test_the_function_may_add_or_drop_later_axes(shape, fn, axis):
+    x = whole(shape)
+    assert_same(map_chunks(on_host(fn), x, axis=axis, chunk=16), fn(x))
 
 
 def test_mistakes_are_refused():
