@@ -92,9 +92,15 @@ def warn(message: str, category: type[Warning]) -> None:
     """As from the user's line that called gpuferry."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
+    while frame is not None and _is_internal(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def _is_internal(frame: FrameType) -> bool:
+    # Our context managers are entered through contextlib.
+    names = frame.f_globals
+    return names.get("__package__") == __package__ or names.get("__name__") == "contextlib"
 
 
 def whole_number(name: str, value: Any, least: int, most: int = sys.maxsize) -> int:

@@ -20,6 +20,14 @@ def test_without_a_gpu_there_is_one_warning_at_the_users_line():
     assert run_alone(TWO_COPIES, GPUFERRY_DEVICE=" CPU", **NO_GPU) == (output, "")
 
 
+@pytest.mark.parametrize(
+    "call", ["map_chunks(lambda x: x, np.ones(1))", "reduce_chunks(id, np.ones(1), combine=max)"]
+)
+def test_a_warning_from_within_a_context_manager_is_at_the_users_line(call):
+    _, errors = run_alone(f"gpuferry.{call}", GPUFERRY_DEVICE="", **NO_GPU)
+    assert errors.startswith("<string>:2: NoGpuWarning")
+
+
 @pytest.mark.parametrize(("value", "error"), [("0", "NoDeviceError"), ("gpu", "GPUFERRY_DEVICE")])
 def test_a_device_that_was_named_is_never_replaced(value, error):
     with pytest.raises(AssertionError, match=error):
