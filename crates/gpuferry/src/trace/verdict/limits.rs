@@ -26,7 +26,7 @@ pub(super) fn limit(case: &Case<'_>) -> Diagnosis {
         (Cause::KernelBound, kernel_bound(case))
     } else if case.machine.copy_engines < 2 && link >= LEAST_GAIN * up.max(down).max(kernels) {
         let finding = format!(
-            "The device has one copy engine, so uploads ({}) and downloads ({}) take turns.",
+            "The device has one copy engine, so uploads and downloads take turns. The link needs {} and {} for them.",
             time(up),
             time(down)
         );

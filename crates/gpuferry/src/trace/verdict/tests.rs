@@ -238,6 +238,8 @@ fn one_copy_engine_is_a_limit_and_no_fault() {
     let mut trace = trace(pipeline(40, 1.1, [0.5, 0.05, 0.5]));
     trace.machine.copy_engines = 1;
     assert_verdict(&trace, OneCopyEngine, 1.0, "one copy engine");
+    // The times are the least that the link allows, not measured ones.
+    assert_verdict(&trace, OneCopyEngine, 1.0, "The link needs");
     trace.spans.retain(|span| span.kind == Upload && span.chunk == Some(0));
     assert_verdict(&trace, TransferBound, 1.0, "");
 }
