@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import dask.array
@@ -49,14 +49,21 @@ def map_overlap(
     dtype: Any = None,
     **kwargs: Any,
 ) -> Any:
-    """Like `dask.array.map_overlap`, with the arguments of `map_blocks`.
+    """Like `dask.array.map_overlap`, and otherwise like `map_blocks`.
 
-    `depth` and `boundary` are Dask's. For a `DataArray`, their dicts may name its dimensions.
+    `args` are only Dask's arrays or `DataArray`s. `depth` and `boundary` are Dask's, but their
+    dicts may also have negative axes, and the names of a `DataArray`'s dimensions.
     """
+    for each in args:
+        if not (isinstance(each, dask.array.Array) or _is_labelled(each)):
+            raise ArrayTypeError(
+                f"an argument after fn is of type {type(each).__name__}; give Dask's arrays there, "
+                "and any other argument of fn by keyword"
+            )
+    # A dimension's halo has to be on the same axis of each array.
+    args = _with_labelled(args, _broadcast)
     options = {"depth": depth, "boundary": boundary}
-    if dimensions := [name for each in filter(_is_labelled, args) for name in each.dims]:
-        axes = {name: axis for axis, name in enumerate(dict.fromkeys(dimensions))}
-        options = {name: _by_axis(name, value, axes) for name, value in options.items()}
+    options = {name: _for_each_array(name, value, args) for name, value in options.items()}
     return _map(dask.array.map_overlap, fn, args, using, dtype, kwargs | options)
 
 
@@ -101,10 +108,13 @@ def _map(
     if not callable(fn):
         raise ArgumentError(f"fn is of type {type(fn).__name__}; give the function first")
     if any(map(_is_labelled, args)):
-        lazy = [each.chunk() if _is_labelled(each) else each for each in args]
+        xarray = sys.modules["xarray"]
+        # Dask pairs blocks by their numbers, whatever they cover.
+        lazy = _with_labelled(args, xarray.unify_chunks)
         unlabelled = functools.partial(_map, mapper, fn, using=using, dtype=dtype, kwargs=kwargs)
-        apply = sys.modules["xarray"].apply_ufunc
-        return apply(lambda *data: unlabelled(data), *lazy, dask="allowed", keep_attrs=True)
+        return xarray.apply_ufunc(
+            lambda *data: unlabelled(data), *lazy, dask="allowed", keep_attrs=True
+        )
     first = next((each for each in args if isinstance(each, dask.array.Array)), None)
     if first is None:
         raise ArgumentError("no argument is a Dask array; make one with dask.array.from_array")
@@ -120,10 +130,41 @@ def _is_labelled(array: Any) -> bool:
     return _arrays.is_instance(array, "xarray", "DataArray")
 
 
-def _by_axis(name: str, value: Any, axes: dict[Any, int]) -> Any:
+def _with_labelled(args: tuple[Any, ...], change: Callable[..., Iterable[Any]]) -> tuple[Any, ...]:
+    """Replaces the `DataArray`s by what `change` makes of them all, as lazy arrays."""
+    lazy = [each.chunk() for each in args if _is_labelled(each)]
+    if not lazy:
+        return args
+    try:
+        aligned = sys.modules["xarray"].align(*lazy, join="exact", copy=False)
+    except ValueError as error:
+        raise ArgumentError(f"{error}; give the DataArrays equal sizes and coordinates") from error
+    changed = iter(change(*aligned))
+    return tuple(next(changed) if _is_labelled(each) else each for each in args)
+
+
+def _broadcast(*arrays: Any) -> Any:
+    return sys.modules["xarray"].broadcast(*arrays)
+
+
+def _for_each_array(name: str, value: Any, arrays: tuple[Any, ...]) -> list[Any]:
+    values = value if isinstance(value, list) else [value] * len(arrays)
+    if len(values) != len(arrays):
+        raise ArgumentError(
+            f"{name} is a list of {len(values)} for {len(arrays)} arrays; give a list for the "
+            "arrays, and a tuple or a dict for their axes"
+        )
+    return [_by_axis(name, each, array) for each, array in zip(values, arrays, strict=True)]
+
+
+def _by_axis(name: str, value: Any, array: Any) -> Any:
+    """Dask would ignore any key but an axis from 0."""
     if not isinstance(value, Mapping):
         return value
+    axes: dict[Any, int] = {axis: axis % array.ndim for axis in range(-array.ndim, array.ndim)}
+    names = array.dims if _is_labelled(array) else range(array.ndim)
+    axes |= {each: axis for axis, each in enumerate(names)}
     for key in value:
-        if key not in axes and not isinstance(key, int):
-            raise ArgumentError(f"{name} names the dimension {key!r}; choose among {list(axes)}")
-    return {axes.get(key, key): each for key, each in value.items()}
+        if key not in axes:
+            raise ArgumentError(f"{name} names the dimension {key!r}; choose among {list(names)}")
+    return {axes[key]: each for key, each in value.items()}

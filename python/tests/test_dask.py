@@ -1,5 +1,6 @@
 """`gpuferry.dask` on a cluster of processes."""
 
+import operator
 import os
 import signal
 from pathlib import Path
@@ -64,6 +65,44 @@ def test_it_works_under_xarray(client):
     xarray.testing.assert_equal(result.compute(), labelled.copy(data=difference(x, x)))
     with pytest.raises(gpuferry.ArgumentError, match="'z'; choose among"):
         gpuferry.dask.map_overlap(difference, labelled, depth={"z": 1}, using=USING)
+
+
+@pytest.mark.parametrize("chunks", [{"t": 1}, {"t": 4, "y": 5}])
+def test_data_arrays_may_differ_in_chunks_and_dimensions(client, chunks):
+    xarray, x = pytest.importorskip("xarray"), whole((12, 10))
+    table = xarray.DataArray(x, dims=["t", "y"])
+    for other in table * 2, table.T.chunk(y=3), table[0], table[:, 0].chunk(7):
+        arguments = operator.add, table.chunk(chunks), other
+        results = [
+            gpuferry.dask.map_blocks(*arguments, using=USING),
+            gpuferry.dask.map_overlap(*arguments, depth={"y": 1}, using=USING),
+        ]
+        for result in results:
+            assert_same(result.values, (table + other).values)
+    with pytest.raises(gpuferry.ArgumentError, match="equal sizes and coordinates"):
+        gpuferry.dask.map_blocks(operator.add, table, table[1:], using=USING)
+
+
+def test_no_form_of_depth_is_ignored(client):
+    def difference(a, b):
+        return a - b[:, np.maximum(np.arange(b.shape[1]) - 1, 0)]
+
+    xarray, x = pytest.importorskip("xarray"), whole((4, 12))
+    lazy = da.from_array(x, 4)
+    labelled = xarray.DataArray(lazy, dims=["t", "y"])
+    for array, depth in [(lazy, {-1: 1}), (lazy, (0, 1)), (labelled, [{"y": 1}, {-1: 1}])]:
+        result = gpuferry.dask.map_overlap(difference, array, array, depth=depth, using=USING)
+        assert_same(np.asarray(result), difference(x, x))
+    for text, options in [
+        ("depth names the dimension 'y'", {"depth": {"y": 1}}),
+        (r"dimension 2; choose among \[0, 1\]", {"depth": {2: 1}}),
+        ("boundary names", {"depth": 1, "boundary": {"y": "reflect"}}),
+        ("list of 2 for 1 arrays", {"depth": [0, 1]}),
+    ]:
+        with pytest.raises(gpuferry.ArgumentError, match=text):
+            gpuferry.dask.map_overlap(abs, lazy, using=USING, **options)
+    with pytest.raises(gpuferry.ArrayTypeError, match="ndarray.*by keyword"):
+        gpuferry.dask.map_overlap(difference, lazy, x, depth=1, using=USING)
 
 
 def test_mistakes_are_refused_in_the_client():
