@@ -112,7 +112,7 @@ def _slots_in(outline: Any, keys: Keys) -> Iterator[tuple[Keys, _Slot]]:
 def _pairs(stored: Any, out: Any, keys: Keys, path: str) -> Iterator[tuple[_Slot, Any, Keys]]:
     """Each array of `out`, with the slot that the same keys lead to."""
     if type(stored) is _Slot and stored.stored.kind in VALUE_KINDS:
-        return
+        stored = None
     if _checkpoint_format.comes_back_as_array(out):
         if type(stored) is not _Slot:
             raise MissingTensorError(

@@ -166,6 +166,7 @@ def test_keys_out_and_dtype_apply_to_a_checkpoint(path):
     for error, text, options in [
         (KeyError, "no entry and no tensor 'w'; choose among 'model', 'mean'", {"keys": ["w"]}),
         (KeyError, r"no array for out\['w'\]; nest", {"out": {"w": fresh}}),
+        (KeyError, r"no array for out\['note'\]", {"out": {"note": np.zeros(4, "u1")}}),
         (ValueError, "no array; give None", {"keys": {"model": 0}}),
         (ValueError, "twice", {"keys": {"model": None, "model.w": 0}}),
         (ValueError, r"out\['model'\] is of type object", {"out": {"model": object()}}),
