@@ -118,19 +118,24 @@ def reduce_chunks(
     with _running(fn, operands, with_info, progress, using, device, priority) as run:
         run.for_each(take)
         results, structure = _pytree.flatten(so_far[0], "the result")
-        return structure.unflatten([_unwrapped(each) for each in to_host(results)])
+        return structure.unflatten(list(map(_final_value, results, to_host(results))))
 
 
 def _combined(combine: Any, so_far: Any, part: Any) -> Any:
     if callable(combine):
         return combine(so_far, part)
     triples = zip(combine, as_sequence(so_far), as_sequence(part), strict=True)
-    combined = tuple(each(first, second) for each, first, second in triples)
-    return combined if isinstance(part, tuple | list) else combined[0]
+    combined = [each(first, second) for each, first, second in triples]
+    if not isinstance(part, tuple | list):
+        return combined[0]
+    # A named tuple's own constructor takes the items one by one.
+    return getattr(part, "_make", type(part))(combined)
 
 
-def _unwrapped(array: np.ndarray[Any, Any]) -> Any:
-    return array if array.ndim else array[()]
+def _final_value(result: Any, on_host: np.ndarray[Any, Any]) -> Any:
+    if isinstance(result, bytes | bytearray):
+        return result
+    return on_host if on_host.ndim else on_host[()]
 
 
 def _check_function(name: str, value: Any, remedy: str) -> None:

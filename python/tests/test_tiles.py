@@ -1,5 +1,6 @@
 """Chunks along any axes, results of another size, and reductions agree with the whole array."""
 
+import collections
 import operator
 from fractions import Fraction
 
@@ -113,6 +114,17 @@ def test_results_are_combined_in_order_and_an_empty_array_is_one_chunk():
 
     assert reduce_chunks(first, np.arange(50), combine=operator.add, chunk=2) == [*range(0, 50, 2)]
     assert reduce_chunks(first, np.arange(0), combine=operator.add) == []
+
+
+@pytest.mark.parametrize("chunk", [2, 6])
+@pytest.mark.parametrize("pair", [tuple, list, collections.namedtuple("Pair", "rows text")._make])
+def test_a_reduction_keeps_its_types_with_any_number_of_chunks(chunk, pair):
+    def summary(part):
+        return pair([part.shape[0], to_host(part).tobytes()])
+
+    x = random(6)
+    result = reduce_chunks(summary, x, combine=[operator.add] * 2, chunk=chunk)
+    assert repr(result) == repr(pair([6, x.tobytes()]))
 
 
 @pytest.mark.parametrize("has_out", [False, True])
