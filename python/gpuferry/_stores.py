@@ -23,7 +23,7 @@ _MOST_PENDING_WRITES = 2
 
 class Store:
     def __init__(self, array: Any, name: str, is_written: bool) -> None:
-        self.array, self.name, self._source = array, name, _readable(array)
+        self.array, self.name, self._source = array, name, _source_of(array, name, is_written)
         try:
             self.shape, self.dtype = tuple(map(int, array.shape)), np.dtype(array.dtype)
         except (TypeError, ValueError) as error:
@@ -46,7 +46,10 @@ class Store:
 
     def read(self, index: Index, must_own: bool) -> Host:
         """With `must_own`, a later write to the store can't change the result."""
-        part = _arrays.host_array(np.asanyarray(self._source[index]), self.name)
+        part = self._source[index]
+        # Dask's own conversion would drop a mask.
+        part = part.compute() if _arrays.is_instance(part, "dask.array", "Array") else part
+        part = _arrays.host_array(np.asanyarray(part), self.name)
         shape = shape_of(self.shape, index)
         if (part.shape, part.dtype.newbyteorder("=")) != (shape, self.dtype.newbyteorder("=")):
             raise ArrayTypeError(
@@ -56,25 +59,39 @@ class Store:
         return part.copy() if must_own and not part.flags.owndata else part
 
     def is_same_as(self, other: Self) -> bool:
-        return self.array is other.array or self._place() == other._place()
-
-    def _place(self) -> object:
-        """Equal for two handles of one dataset."""
-        if _arrays.is_instance(self.array, "h5py", "Dataset"):
-            return "h5py", self.array.id
-        if _arrays.is_instance(self.array, "zarr", "Array"):
-            path = self.array.store_path
-            root = getattr(path.store, "root", None)
-            return "zarr", str(path) if root is None else os.path.realpath(f"{root}/{path.path}")
-        return None, id(self.array)
+        return self.array is other.array or _place_of(self.array) == _place_of(other.array)
 
 
-def _readable(array: Any) -> Any:
+def _place_of(array: Any) -> object:
+    """Equal for two handles of one dataset."""
+    # h5py's views, as of `astype` and `fields`, read from this.
+    dataset = getattr(array, "_dset", array)
+    if _arrays.is_instance(dataset, "h5py", "Dataset"):
+        return "h5py", dataset.id
+    if not _arrays.is_instance(array, "zarr", "Array"):
+        return None, id(array)
+    store = array.store
+    while _arrays.is_instance(store, "zarr.storage", "WrapperStore"):
+        store = store._store
+    if _arrays.is_instance(store, "zarr.storage", "LocalStore"):
+        return "zarr", os.path.realpath(f"{store.root}/{array.path}")
+    if not _arrays.is_instance(store, "zarr.storage", "FsspecStore"):
+        return "zarr", str(store), array.path
+    path, protocols = f"{store.path}/{array.path}", store.fs.protocol
+    if "file" in protocols:
+        return "zarr", os.path.realpath(path)
+    return "zarr", protocols, os.path.normpath(path)
+
+
+def _source_of(array: Any, name: str, is_written: bool) -> Any:
+    """What to slice for reading."""
     is_zarr = _arrays.is_instance(array, "zarr", "Array")
     if is_zarr and _arrays.is_instance(array.store, "tifffile.zarr", "ZarrStore"):
         # It imports Zarr, which is optional.
         from gpuferry import _tiff
 
+        if is_written:
+            _tiff.check_byte_order(array, name)
         return _tiff.reading_whole_chunks(array)
     return array
 
@@ -86,6 +103,12 @@ def shape_of(shape: tuple[int, ...], index: Index) -> tuple[int, ...]:
 def host_array_or_store(array: Any, name: str, is_written: bool) -> Host | Store:
     if _arrays.is_instance(array, "zarr.abc.store", "Store"):
         array = _opened(array, name, is_written)
+    is_labelled = any(
+        _arrays.is_instance(array, "xarray", each) for each in ("DataArray", "Variable")
+    )
+    # As a store, its memory would not be compared with that of the other arrays.
+    if is_labelled and array._in_memory:
+        array = array.data
     needed = ("shape", "dtype", "__setitem__" if is_written else "__getitem__")
     on_device = ("__dlpack_device__", "__cuda_array_interface__")
     if (found := _arrays.on_host(array, is_written)) is not None:

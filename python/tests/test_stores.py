@@ -85,6 +85,50 @@ def test_work_in_place_that_would_go_wrong_is_refused(make):
     assert_same(source[...], x)
 
 
+def assert_refused_in_place(source, out):
+    with pytest.raises(ArgumentError, match="out is also an input"):
+        map_chunks(on_host(np.negative), source, out=out, axis=(0, 1), halo=1, chunk=2)
+
+
+def test_a_view_of_a_dataset_is_that_dataset(tmp_path):
+    with pytest.importorskip("h5py").File(tmp_path / "x.h5", "w") as file:
+        dataset = file.create_dataset("x", data=random((12, 12), "u2"))
+        assert_refused_in_place(dataset.astype("u2"), dataset)
+
+
+def test_a_zarr_array_is_known_through_any_store(tmp_path):
+    zarr, x = pytest.importorskip("zarr"), random((12, 12), "u2")
+    for root in str(tmp_path), f"memory://{tmp_path}", zarr.storage.MemoryStore():
+        group = zarr.open_group(root)
+        source, other = (group.create_array(name, data=x) for name in "xy")
+        wrapped = zarr.storage.WrapperStore(zarr.storage.WrapperStore(group.store))
+        assert_refused_in_place(source, zarr.open_array(wrapped, path="x"))
+        if isinstance(root, str):
+            url = root if "://" in root else f"file://{root}"
+            assert_refused_in_place(source, zarr.open_array(f"{url}/x"))
+        map_chunks(on_host(np.negative), source, out=other, axis=(0, 1), halo=1, chunk=(6, 2))
+        assert_same(other[...], -x)
+
+
+def test_a_data_array_in_memory_is_read_before_it_is_overwritten():
+    xarray, x = pytest.importorskip("xarray"), random((12, 12), "u2")
+    fn, options = neighbours((0, 1), (1, 1)), {"axis": (0, 1), "halo": 1, "chunk": 2}
+    for source, out in itertools.permutations(["values", "variable", "real"], 2):
+        labelled = xarray.DataArray(x.copy())
+        map_chunks(on_host(fn), getattr(labelled, source), out=getattr(labelled, out), **options)
+        assert_same(labelled.values, fn(x))
+    map_chunks(lambda part: part, labelled[::-1], out=labelled, chunk=1)
+    assert_same(labelled.values, fn(x)[::-1])
+
+
+def test_a_dask_arrays_mask_is_not_dropped():
+    da = pytest.importorskip("dask.array")
+    x = da.arange(10, chunks=5)
+    assert reduce_chunks(on_host(np.sum), x, combine=operator.add) == 45
+    with pytest.raises(gpuferry.ArrayTypeError, match="masked"):
+        reduce_chunks(on_host(np.sum), da.ma.masked_greater(x, 4), combine=operator.add)
+
+
 def test_default_chunks_follow_the_stores_and_one_thread_calls_them():
     x = random((3000, 30_000))
     source, out = Plain(x, (30, 999)), Plain(np.zeros_like(x[::2]), (20, 999))
@@ -148,6 +192,20 @@ def test_a_tiffs_store_is_read(tmp_path, options):
         for source in store, zarr.open(store, mode="r"):
             assert (map_chunks(lambda part: part, source, axis=(1, 2), chunk=40) == x).all()
         assert reduce_chunks(on_host(np.sum), store, combine=operator.add) == x.sum()
+
+
+@pytest.mark.parametrize(("dtype", "order"), [("u2", "<"), ("u1", ">"), ("u2", ">")])
+def test_a_tiffs_store_is_written_unless_it_would_swap_the_bytes(tmp_path, dtype, order):
+    tifffile, _ = map(pytest.importorskip, ["tifffile", "zarr"])
+    x, path = random((70, 90), dtype), tmp_path / "image.tif"
+    tifffile.imwrite(path, x * 0, byteorder=order)
+    with tifffile.imread(path, mode="r+", aszarr=True) as out:
+        if (dtype, order) == ("u2", ">"):
+            with pytest.raises(gpuferry.ArrayTypeError, match="byte order.*memmap"):
+                map_chunks(lambda part: part, x, out=out)
+            out = tifffile.memmap(path)
+        map_chunks(lambda part: part, x, out=out)
+    assert (tifffile.imread(path) == x).all()
 
 
 def test_a_tiffs_store_gives_the_part_of_a_chunk_that_zarr_asks_for(tmp_path):
