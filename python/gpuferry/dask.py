@@ -1,9 +1,8 @@
 """Runs functions on the GPUs of a Dask cluster. `import gpuferry` doesn't import this, nor Dask."""
 
 import dataclasses
-import functools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import dask.array
@@ -60,8 +59,6 @@ def map_overlap(
                 f"an argument after fn is of type {type(each).__name__}; give Dask's arrays there, "
                 "and any other argument of fn by keyword"
             )
-    # A dimension's halo has to be on the same axis of each array.
-    args = _with_labelled(args, _broadcast)
     options = {"depth": depth, "boundary": boundary}
     options = {name: _for_each_array(name, value, args) for name, value in options.items()}
     return _map(dask.array.map_overlap, fn, args, using, dtype, kwargs | options)
@@ -74,6 +71,8 @@ class _OnDevice:
     fn: Callable[..., Any]
     using: str | None
     dtype: np.dtype[Any]
+    # By an argument's position, the axes along which it was broadcast for Dask's sake.
+    repeated: dict[int, list[int]]
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -83,6 +82,7 @@ class _OnDevice:
     def __call__(self, *blocks: Any, **keywords: Any) -> Any:
         with _libraries.choose(self.using, None).active():
             arrays = {at: each for at, each in enumerate(blocks) if isinstance(each, np.ndarray)}
+            arrays |= {at: _unrepeated(arrays[at], axes) for at, axes in self.repeated.items()}
             arguments = dict(enumerate(blocks)) | to_device(arrays, using=self.using)
             result = self.fn(*arguments.values(), **keywords)
             if not _arrays.is_array(result):
@@ -97,6 +97,16 @@ class _OnDevice:
         return block
 
 
+def _unrepeated(block: Any, axes: list[int]) -> Any:
+    """Each of these axes gets length 1, or is dropped if no other comes before it."""
+    for axis in axes:
+        # The middle is never a boundary's padding.
+        middle = block.shape[axis] // 2
+        block = block[(slice(None),) * axis + (slice(middle, middle + 1),)]
+    leading = [axis for at, axis in enumerate(axes) if axis == at]
+    return block.squeeze(tuple(leading)) if block.size else block
+
+
 def _map(
     mapper: Callable[..., Any],
     fn: Callable[..., Any],
@@ -104,16 +114,24 @@ def _map(
     using: str | None,
     dtype: Any,
     kwargs: dict[str, Any],
+    repeated: dict[int, list[int]] | None = None,
 ) -> Any:
     if not callable(fn):
         raise ArgumentError(f"fn is of type {type(fn).__name__}; give the function first")
-    if any(map(_is_labelled, args)):
-        xarray = sys.modules["xarray"]
-        # Dask pairs blocks by their numbers, whatever they cover.
-        lazy = _with_labelled(args, xarray.unify_chunks)
-        unlabelled = functools.partial(_map, mapper, fn, using=using, dtype=dtype, kwargs=kwargs)
-        return xarray.apply_ufunc(
-            lambda *data: unlabelled(data), *lazy, dask="allowed", keep_attrs=True
+    if labelled := {at: each for at, each in enumerate(args) if _is_labelled(each)}:
+        dimensions = _dimensions(args)
+        repeated = {
+            at: [axis for axis, name in enumerate(dimensions) if name not in each.dims]
+            for at, each in labelled.items()
+        }
+        aligned = dict(enumerate(args)) | dict(
+            zip(labelled, _alike(labelled.values()), strict=True)
+        )
+        return sys.modules["xarray"].apply_ufunc(
+            lambda *data: _map(mapper, fn, data, using, dtype, kwargs, repeated),
+            *aligned.values(),
+            dask="allowed",
+            keep_attrs=True,
         )
     first = next((each for each in args if isinstance(each, dask.array.Array)), None)
     if first is None:
@@ -123,48 +141,49 @@ def _map(
     dtype = np.dtype(first.dtype if dtype is None else dtype).newbyteorder("=")
     meta = np.empty((0,) * first.ndim, dtype)
     options = {"token": dask.utils.funcname(fn), "meta": meta, "dtype": dtype} | kwargs
-    return mapper(_OnDevice(fn, using, dtype), *args, **options)
+    return mapper(_OnDevice(fn, using, dtype, repeated or {}), *args, **options)
 
 
 def _is_labelled(array: Any) -> bool:
     return _arrays.is_instance(array, "xarray", "DataArray")
 
 
-def _with_labelled(args: tuple[Any, ...], change: Callable[..., Iterable[Any]]) -> tuple[Any, ...]:
-    """Replaces the `DataArray`s by what `change` makes of them all, as lazy arrays."""
-    lazy = [each.chunk() for each in args if _is_labelled(each)]
-    if not lazy:
-        return args
+def _dimensions(args: tuple[Any, ...]) -> list[Any]:
+    """Those of all `DataArray`s, in the result's order."""
+    return list(dict.fromkeys(name for each in filter(_is_labelled, args) for name in each.dims))
+
+
+def _alike(arrays: Iterable[Any]) -> Any:
+    """With the same dimensions and chunks, as Dask pairs blocks by number whatever they cover."""
+    xarray = sys.modules["xarray"]
     try:
-        aligned = sys.modules["xarray"].align(*lazy, join="exact", copy=False)
+        aligned = xarray.align(*(each.chunk() for each in arrays), join="exact", copy=False)
     except ValueError as error:
         raise ArgumentError(f"{error}; give the DataArrays equal sizes and coordinates") from error
-    changed = iter(change(*aligned))
-    return tuple(next(changed) if _is_labelled(each) else each for each in args)
-
-
-def _broadcast(*arrays: Any) -> Any:
-    return sys.modules["xarray"].broadcast(*arrays)
+    return xarray.unify_chunks(*xarray.broadcast(*aligned))
 
 
 def _for_each_array(name: str, value: Any, arrays: tuple[Any, ...]) -> list[Any]:
+    """Its dicts get axes from 0 as their keys, since Dask ignores all others."""
     values = value if isinstance(value, list) else [value] * len(arrays)
     if len(values) != len(arrays):
         raise ArgumentError(
             f"{name} is a list of {len(values)} for {len(arrays)} arrays; give a list for the "
             "arrays, and a tuple or a dict for their axes"
         )
-    return [_by_axis(name, each, array) for each, array in zip(values, arrays, strict=True)]
+    names = [_dimensions(arrays) if _is_labelled(each) else range(each.ndim) for each in arrays]
+    axes = list(map(_axes_by_key, names))
+    for key in (key for each in values if isinstance(each, Mapping) for key in each):
+        if not any(key in own for own in axes):
+            known = list(max(names, key=len))
+            raise ArgumentError(f"{name} names the dimension {key!r}; choose among {known}")
+    return [
+        {own[key]: each[key] for key in each if key in own} if isinstance(each, Mapping) else each
+        for each, own in zip(values, axes, strict=True)
+    ]
 
 
-def _by_axis(name: str, value: Any, array: Any) -> Any:
-    """Dask would ignore any key but an axis from 0."""
-    if not isinstance(value, Mapping):
-        return value
-    axes: dict[Any, int] = {axis: axis % array.ndim for axis in range(-array.ndim, array.ndim)}
-    names = array.dims if _is_labelled(array) else range(array.ndim)
-    axes |= {each: axis for axis, each in enumerate(names)}
-    for key in value:
-        if key not in axes:
-            raise ArgumentError(f"{name} names the dimension {key!r}; choose among {list(names)}")
-    return {axes[key]: each for key, each in value.items()}
+def _axes_by_key(names: Sequence[Any]) -> dict[Any, int]:
+    rank = len(names)
+    by_number: dict[Any, int] = {axis: axis % rank for axis in range(-rank, rank)}
+    return by_number | {name: axis for axis, name in enumerate(names)}

@@ -71,16 +71,34 @@ def test_it_works_under_xarray(client):
 def test_data_arrays_may_differ_in_chunks_and_dimensions(client, chunks):
     xarray, x = pytest.importorskip("xarray"), whole((12, 10))
     table = xarray.DataArray(x, dims=["t", "y"])
-    for other in table * 2, table.T.chunk(y=3), table[0], table[:, 0].chunk(7):
-        arguments = operator.add, table.chunk(chunks), other
+    lazy, row, column = table.chunk(chunks), table[0], table[:, 0].chunk(7)
+    pairs = [(lazy, each) for each in (table * 2, table.T.chunk(y=3), row, column)]
+    for first, second in [*pairs, (column, lazy), (row, column)]:
+        arguments = operator.add, first, second
         results = [
             gpuferry.dask.map_blocks(*arguments, using=USING),
             gpuferry.dask.map_overlap(*arguments, depth={"y": 1}, using=USING),
         ]
         for result in results:
-            assert_same(result.values, (table + other).values)
+            assert_same(result.values, (first + second).values)
     with pytest.raises(gpuferry.ArgumentError, match="equal sizes and coordinates"):
         gpuferry.dask.map_blocks(operator.add, table, table[1:], using=USING)
+
+
+def test_an_array_of_fewer_dimensions_is_not_repeated(client):
+    def scaled(table, row, *column):
+        assert row.ndim == 1 and all(each.shape == (len(table), 1) for each in column)
+        return table * row.sum()
+
+    xarray, x = pytest.importorskip("xarray"), whole((8, 6)) % 8
+    table = xarray.DataArray(x, dims=["t", "y"]).chunk(t=4)
+    for arrays, options in [
+        ([table, table[0], table[:, 0]], {"depth": {"t": 1}, "boundary": 0}),
+        ([table, table[0]], {"depth": [{0: 1}, 0]}),
+        ([table.data, table.data[0]], {"depth": {1: 0}}),
+    ]:
+        result = gpuferry.dask.map_overlap(scaled, *arrays, using=USING, **options)
+        assert_same(np.asarray(result), x * x[0].sum())
 
 
 def test_no_form_of_depth_is_ignored(client):
