@@ -148,7 +148,9 @@ class Offloader:
         self._backward_pass = 0
 
     def pack(self, tensor: Tensor) -> _Saved:
-        saved = _Saved(tensor.detach(), tensor._version)
+        # A parameter's `data` may be replaced before the backward pass. A kept result would leak.
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        saved = _Saved(tensor if is_parameter else tensor.detach(), tensor._version)
         if self._unfilled:
             with self._lock:
                 self._download_filled()
@@ -169,9 +171,11 @@ class Offloader:
                 f"it was saved at version {saved.version} and is at {saved.alias._version}; "
                 "change a clone"
             )
-        if saved.storage is None:
-            return saved.alias
         with self._lock:
+            # The next step may refill a tensor in a way that leaves its version as it is.
+            self._latest.clear()
+            if saved.storage is None:
+                return saved.alias
             self._backward_pass += saved.storage.finished_pass == self._backward_pass
             saved.storage.fetch()
             self._fetch_before(saved.storage.number)

@@ -24,7 +24,8 @@ def offload_activations(
         loss.backward()
 
     The downloads overlap the forward pass, and each upload starts ahead of its use. The gradients
-    are the same as without it, bit for bit. Parameters and their views stay where they are.
+    are the same as without it, bit for bit, unless a saved tensor is changed through `.data`.
+    Parameters and their views stay where they are.
 
     Args:
         min_bytes: Smaller tensors stay on the device.

@@ -96,6 +96,25 @@ def test_a_change_in_place_is_still_an_error(torch, place):
         y.sum().backward()
 
 
+def test_a_step_does_not_get_an_earlier_steps_copy_of_a_refilled_tensor(torch, place):
+    weight, x = torch.ones(99, device=place, requires_grad=True), torch.zeros(99, device=place)
+    context, losses = offload(window_bytes=0), []
+    for step in 1, 2, 3:
+        x.data.fill_(step)
+        with context:
+            losses.append((weight * x).relu().sum())
+        assert torch.autograd.grad(losses[-1], weight, retain_graph=True)[0].tolist() == [step] * 99
+
+
+def test_a_parameters_data_may_be_replaced_before_the_backward_pass(torch, place):
+    weight = torch.nn.Parameter(torch.ones(3, device=place))
+    x = torch.ones(3, device=place, requires_grad=True)
+    with offload():
+        loss = (weight * x).sum()
+    weight.data = 5 * weight.data
+    assert torch.autograd.grad(loss, x)[0].tolist() == [5] * 3
+
+
 def test_second_derivatives_and_checkpoints_work(torch, place):
     from torch.utils.checkpoint import checkpoint
 
