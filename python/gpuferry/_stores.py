@@ -73,6 +73,9 @@ def _place_of(array: Any) -> object:
     store = array.store
     while _arrays.is_instance(store, "zarr.storage", "WrapperStore"):
         store = store._store
+    if _arrays.is_instance(store, "tifffile.zarr", "ZarrTiffStore"):
+        page = store._data[0].keyframe
+        return "tiff", os.path.realpath(page.parent.filehandle.path), page.offset, array.path
     if _arrays.is_instance(store, "zarr.storage", "LocalStore"):
         return "zarr", os.path.realpath(f"{store.root}/{array.path}")
     if not _arrays.is_instance(store, "zarr.storage", "FsspecStore"):
@@ -127,7 +130,8 @@ def host_array_or_store(array: Any, name: str, is_written: bool) -> Host | Store
 def _opened(store: Any, name: str, is_written: bool) -> Any:
     """The array in one of Zarr's stores, as tifffile makes them."""
     zarr = sys.modules["zarr"]
-    found = zarr.open(store, mode="r+" if is_written else "r")
+    # Zarr can't make a read-only handle of every writable store.
+    found = zarr.open(store, mode="r" if store.read_only and not is_written else "r+")
     if not isinstance(found, zarr.Array):
         raise ArgumentError(
             f"{name} holds several arrays, such as the levels of a pyramid; open it with "

@@ -1,6 +1,7 @@
 """`map_chunks` and `reduce_chunks` over HDF5, Zarr, TIFF, and any other store."""
 
 import asyncio
+import contextlib
 import itertools
 import operator
 import threading
@@ -108,6 +109,21 @@ def test_a_zarr_array_is_known_through_any_store(tmp_path):
             assert_refused_in_place(source, zarr.open_array(f"{url}/x"))
         map_chunks(on_host(np.negative), source, out=other, axis=(0, 1), halo=1, chunk=(6, 2))
         assert_same(other[...], -x)
+
+
+def test_two_tiff_stores_are_one_array_only_if_their_file_is_the_same(tmp_path):
+    tifffile, _ = map(pytest.importorskip, ["tifffile", "zarr"])
+    x = random((12, 12), "u2")
+    for name in "ab":
+        tifffile.imwrite(tmp_path / name, x)
+    with contextlib.ExitStack() as stack:
+        source, again, other = (
+            stack.enter_context(tifffile.imread(tmp_path / name, mode="r+", aszarr=True))
+            for name in "aab"
+        )
+        assert_refused_in_place(source, again)
+        map_chunks(on_host(np.negative), source, out=other, axis=(0, 1), halo=1, chunk=(6, 2))
+    assert_same(tifffile.imread(tmp_path / "b"), -x)
 
 
 def test_a_data_array_in_memory_is_read_before_it_is_overwritten():
