@@ -217,11 +217,13 @@ class Run:
             if (holder := _arrays.device_of(array, "fn's result", device)) is not device:
                 raise ArrayTypeError(f"fn's result is on {holder}; return it on {device}")
             source, _ = _arrays.in_order(array, device, self._stream)
-        if self._calls == 1:
-            _grid.check_axes_stay(self._operands.inputs[0].shape, source.shape, tile)
+        # The shape of `out` leaves no doubt.
+        if self._calls == 1 and not self._operands.outs:
+            shapes = [each.shape for each in self._operands.inputs]
+            _grid.check_axes_stay(shapes, source.shape, tile)
         extents = _grid.extents_in(source.shape, [span.cut.axis for span in tile])
         for span, extent in zip(tile, extents or [-1] * len(tile), strict=True):
-            if extent not in (due := span.cut.result_extents(len(span.with_halo))):
+            if extent not in (due := span.result_extents()):
                 raise ArgumentError(
                     f"fn got {len(span.with_halo)} rows along axis {span.cut.axis} and returned "
                     f"shape {source.shape}; return {due[0]}, those of the halo included, or say by "

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpuferry import _libraries, _progress, _pytree
+from gpuferry import _builders, _libraries, _progress, _pytree
 from gpuferry._chunk_operands import Operands
 from gpuferry._chunk_run import Run, as_sequence
+from gpuferry._containers import Contents
 from gpuferry._errors import ArgumentError
 from gpuferry._stores import StoreThread
 from gpuferry._stream import Priority, level_of
@@ -128,8 +129,9 @@ def _combined(combine: Any, so_far: Any, part: Any) -> Any:
     combined = [each(first, second) for each, first, second in triples]
     if not isinstance(part, tuple | list):
         return combined[0]
-    # A named tuple's own constructor takes the items one by one.
-    return getattr(part, "_make", type(part))(combined)
+    positions = range(len(part))
+    build = _builders.builder_of(part, Contents(positions, part), positions)
+    return build(combined) if build else part
 
 
 def _final_value(result: Any, on_host: np.ndarray[Any, Any]) -> Any:

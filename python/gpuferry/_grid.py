@@ -61,6 +61,10 @@ class Span(NamedTuple):
     def scaled(self, index: int) -> int:
         return index * self.cut.scale.numerator // self.cut.scale.denominator
 
+    def result_extents(self) -> range:
+        """Those that its result can have, with the halo."""
+        return self.cut.result_extents(len(self.with_halo))
+
     def in_result(self, extent: int) -> range:
         """Its own part of a whole result of this extent."""
         is_last = self.own.stop == self.cut.extent
@@ -198,24 +202,35 @@ def _unequal(shapes: list[Shape], axes: list[int], remedy: str) -> ArgumentError
     )
 
 
-def check_axes_stay(shape: Sequence[int], result: Sequence[int], tile: Tile) -> None:
+def check_axes_stay(inputs: list[Shape], result: Sequence[int], tile: Tile) -> None:
     """Refuses a tile's result that may have gained or lost an axis before one that is cut.
 
     Another of its axes may happen to be as long as the tile, and would be taken for that one.
     """
-    axes = [span.cut.axis for span in tile if span.cut.axis >= 0]
-    # The first release cut only axis 0, and took any result that was long enough there.
-    if len(result) == len(shape) or not any(axes):
+    if any(_is_like(shape, result, tile) for shape in inputs):
         return
-    given, due = list(shape), [range(extent, extent + 1) for extent in shape]
+    rank = len(inputs[0])
+    taken = {span.cut.axis + len(result) * (span.cut.axis < 0) for span in tile}
     for span in tile:
-        given[span.cut.axis] = len(span.with_halo)
-        due[span.cut.axis] = span.cut.result_extents(len(span.with_halo))
-    axis = min(axes)
-    from_end = axis - len(shape)
-    if len(result) >= -from_end and all(result[at] in due[at] for at in range(from_end, 0)):
-        raise ArgumentError(
-            f"fn got shape {tuple(given)} and returned {tuple(result)}, so axis {axis} may have "
-            f"moved; if so, count it from the end, as {from_end}, and if not, keep the number of "
-            "axes or choose another chunk"
-        )
+        axis, moved = span.cut.axis, span.cut.axis + len(result) - rank
+        # The first release cut only axis 0, and took any result that was long enough there.
+        may_move = axis > 0 and len(span.own) < span.cut.extent
+        if (
+            may_move
+            and moved >= 0
+            and moved not in taken
+            and result[moved] in span.result_extents()
+        ):
+            raise ArgumentError(
+                f"fn got {rank} axes and returned shape {tuple(result)}, so axis {axis} may have "
+                f"moved; if so, count it from the end, as {axis - rank}, and if not, pass out or "
+                "choose another chunk"
+            )
+
+
+def _is_like(shape: Shape, result: Sequence[int], tile: Tile) -> bool:
+    """Whether a tile's result has an input's shape on the axes that are not cut."""
+    cut = {span.cut.axis % len(shape) for span in tile}
+    return len(result) == len(shape) and all(
+        axis in cut or result[axis] == extent for axis, extent in enumerate(shape)
+    )

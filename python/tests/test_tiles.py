@@ -1,6 +1,7 @@
 """Chunks along any axes, results of another size, and reductions agree with the whole array."""
 
 import collections
+import functools
 import operator
 from fractions import Fraction
 
@@ -116,15 +117,24 @@ def test_results_are_combined_in_order_and_an_empty_array_is_one_chunk():
     assert reduce_chunks(first, np.arange(0), combine=operator.add) == []
 
 
+class TwoArguments(tuple):
+    def __new__(cls, first, second):
+        return super().__new__(cls, (first, second))
+
+
 @pytest.mark.parametrize("chunk", [2, 6])
-@pytest.mark.parametrize("pair", [tuple, list, collections.namedtuple("Pair", "rows text")._make])
+@pytest.mark.parametrize(
+    "pair",
+    [tuple, list, collections.namedtuple("Pair", "a b")._make, lambda items: TwoArguments(*items)],
+)
 def test_a_reduction_keeps_its_types_with_any_number_of_chunks(chunk, pair):
     def summary(part):
         return pair([part.shape[0], to_host(part).tobytes()])
 
     x = random(6)
     result = reduce_chunks(summary, x, combine=[operator.add] * 2, chunk=chunk)
-    assert repr(result) == repr(pair([6, x.tobytes()]))
+    expected = pair([6, x.tobytes()])
+    assert type(result) is type(expected) and repr(result) == repr(expected)
 
 
 @pytest.mark.parametrize("has_out", [False, True])
@@ -148,27 +158,33 @@ def test_a_bar_counts_all_bytes(capsys):
 
 
 @pytest.mark.parametrize(
-    ("shape", "fn", "scale"),
+    ("shape", "fn", "axis", "scale"),
     [
-        ((4, 64, 90), lambda x: x.max(0), 1),
-        ((4, 64, 16), lambda x: x.max(0), 1),
-        ((16, 64, 16), lambda x: x.max(0), 1),
-        ((4, 64, 8), lambda x: x.max(0)[::2], 0.5),
-        ((16, 64, 5), lambda x: np.stack([x + each for each in range(16)]), 1),
+        ((4, 64, 90), lambda x: x.max(0), [1], 1),
+        ((4, 64, 16), lambda x: x.max(0), [1], 1),
+        ((16, 64, 16), lambda x: x.max(0), [1], 1),
+        ((4, 64, 8), lambda x: x.max(0)[::2], [1], 0.5),
+        ((4, 64, 32), lambda x: x.max(0)[:, ::2], [1], 1),
+        ((16, 64, 5), lambda x: np.stack([x + each for each in range(16)]), [1], 1),
+        ((32, 3, 64, 16), lambda x: x.max(1), [0, 2], 1),
+        ((32, 64), lambda x: np.stack([x + each for each in range(16)], 1), [0, 1], 1),
     ],
 )
-def test_an_axis_that_the_function_moves_is_not_taken_for_another(shape, fn, scale):
-    x = whole(shape)
-    with pytest.raises(gpuferry.ArgumentError, match="axis 1 may have moved.* -2"):
-        map_chunks(on_host(fn), x, axis=1, chunk=16, scale=scale)
-    assert_same(map_chunks(on_host(fn), x, axis=-2, chunk=16, scale=scale), fn(x))
+def test_an_axis_that_the_function_moves_is_not_taken_for_another(shape, fn, axis, scale):
+    x, from_end = whole(shape), axis[-1] - len(shape)
+    call = functools.partial(map_chunks, on_host(fn), x, chunk=16, scale=scale)
+    with pytest.raises(ArgumentError, match=f"axis {axis[-1]} may have moved.* {from_end}"):
+        call(axis=axis)
+    with pytest.raises(ArgumentError, match="shape"):
+        call(axis=axis, out=fn(x))
+    assert_same(call(axis=[*axis[:-1], from_end]), fn(x))
 
 
 @pytest.mark.parametrize(
     ("shape", "fn", "axis"),
     [
         ((4, 64, 16), lambda x: x.max(2), 1),
-        ((16, 64, 90), lambda x: x.max(2), 1),
+        ((16, 16, 16), lambda x: x.max(2), 1),
         ((64, 64, 16), lambda x: x.max(2), (0, 1)),
         ((64, 64), lambda x: np.stack([x, x], -1), (0, 1)),
         ((64, 16), lambda x: np.stack([x] * 16, -1), 0),
@@ -177,6 +193,16 @@ def test_an_axis_that_the_function_moves_is_not_taken_for_another(shape, fn, sca
 def test_the_function_may_add_or_drop_later_axes(shape, fn, axis):
     x = whole(shape)
     assert_same(map_chunks(on_host(fn), x, axis=axis, chunk=16), fn(x))
+
+
+def test_out_or_another_input_shows_that_the_axes_have_stayed():
+    def spread(x, *_):
+        return np.stack([x + each for each in range(16)], -1)
+
+    x, options = whole((32, 32)), {"axis": (0, 1), "chunk": 16}
+    expected = spread(x)
+    assert_same(map_chunks(on_host(spread), x, out=expected * 0, **options), expected)
+    assert_same(map_chunks(on_host(spread), x, expected, **options), expected)
 
 
 def test_mistakes_are_refused():
