@@ -64,12 +64,15 @@ def _plan_into(
     plan: LoadPlan, indices: dict[str, Any] | None, out: Any, using: str | None, device: Any
 ) -> dict[str, Any]:
     in_files = plan.model.names()
-    arrays = _arrays_in(out, indices, set(in_files))
+    arrays = _arrays_in(out, indices, known := set(in_files))
     found = places_of(list(arrays.values()), [(name,) for name in arrays], using, device)
     places = dict(zip(arrays, found, strict=True))
     if indices is None:
         stored = [name for name in in_files if name in arrays]
-        written = {identity(places[name].memory) for name in stored}
+        # As in `load_state_dict`, a tied array ends up with the tensor of its last name in `out`.
+        written = {identity(places[name].memory): name for name in arrays if name in known}
+        last_names = set(written.values())
+        stored.sort(key=lambda name: name in last_names)
         # The others are left for the plan to refuse.
         others = [name for name in arrays if identity(places[name].memory) not in written]
         indices = dict.fromkeys(stored + others)

@@ -129,6 +129,14 @@ def test_a_model_with_tied_weights_loads_in_place(torch, tmp_path):
         assert torch.equal(model.state_dict()[name].cpu(), value.double())
 
 
+@pytest.mark.parametrize("names", ["ab", "ba"])
+def test_a_tied_array_gets_the_tensor_of_its_last_name(tmp_path, names):
+    tensors, path = {"a": np.zeros(3), "b": np.ones(3)}, tmp_path / "model.safetensors"
+    gpuferry.save(path, tensors)
+    load(path, out=dict.fromkeys(names, tied := gpuferry.to_device(np.full(3, 2.0))))
+    assert_same(gpuferry.to_host(tied), tensors[names[-1]])
+
+
 def test_pytorchs_narrow_floats_need_no_slow_import(torch, tmp_path):
     code = """
         import os, sys, torch

@@ -54,10 +54,15 @@ fn in_folder(folder: &Path) -> Result<PathBuf> {
     }
     let candidates = ENDINGS.into_iter().map(ending_in).find(|found| !found.is_empty());
     let problem = match candidates.as_deref().unwrap_or_default() {
-        [shard, ..] if is_one_of_several(shard) => format!(
-            "it has the shard {}, but no index; download model.safetensors.index.json too",
-            quoted(shard)
-        ),
+        [shard, ..] if is_one_of_several(shard) => {
+            match ending_in(".json").into_iter().find(|name| name.contains(".safetensors.")) {
+                Some(index) => format!("it has only a variant's index; name {}", quoted(index)),
+                None => format!(
+                    "it has the shard {}, but no index; download model.safetensors.index.json too",
+                    quoted(shard)
+                ),
+            }
+        }
         [only] => return Ok(folder.join(only)),
         [first, second, ..] => format!(
             "it has several models, such as {} and {}; name one",

@@ -69,6 +69,8 @@ fn a_wrong_index_or_folder_is_refused_with_its_cause(_: &Rig) -> Result<()> {
     assert_error!(open(), InvalidModelFile, "pytorch_model.bin", "pickle");
     shard(&at("m-00001-of-00002.safetensors"), &["a"]);
     assert_error!(open(), InvalidModelFile, "no index");
+    write(at("m.safetensors.index.fp16.json"), "").unwrap();
+    assert_error!(open(), InvalidModelFile, "variant", "m.safetensors.index.fp16.json");
     shard(&at("b.safetensors"), &["b"]);
     assert_error!(open(), InvalidModelFile, "several models");
     let outside = at("b.safetensors");
