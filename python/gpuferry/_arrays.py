@@ -106,6 +106,8 @@ def on_host(array: Any, writing: bool = False) -> Host | None:
         return None
     if type(array).__name__ == "PRNGKeyArray":
         raise ArrayTypeError("can't move JAX's random keys; move their jax.random.key_data")
+    if is_instance(array, "jax.core", "Tracer"):
+        raise ArrayTypeError("this JAX array is being traced; make the call outside jit and grad")
     if is_instance(array, "jax", "Array") and getattr(array, "is_deleted", bool)():
         raise ArrayTypeError("this JAX array is deleted, as after a donation; give the new one")
     with _exporting(array):

@@ -65,7 +65,7 @@ def from_argument(dtype: Any) -> Dtype:
     name = str(dtype).strip().removeprefix("torch.")
     try:
         return named(name) if name in _DLPACK else np.dtype(dtype)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, SyntaxError) as error:
         raise ArrayTypeError(f"dtype is {dtype!r}; give one of NumPy's or PyTorch's") from error
 
 

@@ -207,6 +207,11 @@ def test_what_cannot_be_converted_is_refused_before_anything_is_written():
     assert not out.any()
 
 
+def test_a_malformed_type_is_a_typed_error():
+    with pytest.raises(gpuferry.ArrayTypeError, match="dtype is 'f4,,'"):
+        to_device(np.ones(1), dtype="f4,,")
+
+
 def test_subnormals_are_kept_while_the_process_flushes_them(torch):
     code = """
         import numpy as np, torch, gpuferry

@@ -118,6 +118,8 @@ def test_jax_can_donate_its_state_right_after_the_call(jax, path):
     assert (load_file(path)["state"] == 1).all() and second[0] == 2
     with pytest.raises(gpuferry.ArrayTypeError, match="deleted"):
         save(path, [first])
+    with pytest.raises(gpuferry.ArrayTypeError, match="outside jit"):
+        jax.jit(lambda state: save(path, [state]))(second)
 
 
 def test_the_arrays_are_let_go_of_with_their_snapshot(path, using):
