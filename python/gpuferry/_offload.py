@@ -149,7 +149,7 @@ class Offloader:
 
     def pack(self, tensor: Tensor) -> _Saved:
         # A parameter's `data` may be replaced before the backward pass. A kept result would leak.
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        is_parameter = isinstance(tensor, torch.nn.Parameter) and tensor.is_leaf
         saved = _Saved(tensor if is_parameter else tensor.detach(), tensor._version)
         if self._unfilled:
             with self._lock:
@@ -171,16 +171,20 @@ class Offloader:
                 f"it was saved at version {saved.version} and is at {saved.alias._version}; "
                 "change a clone"
             )
+        self.end_step()
+        if saved.storage is None:
+            return saved.alias
         with self._lock:
-            # The next step may refill a tensor in a way that leaves its version as it is.
-            self._latest.clear()
-            if saved.storage is None:
-                return saved.alias
             self._backward_pass += saved.storage.finished_pass == self._backward_pass
             saved.storage.fetch()
             self._fetch_before(saved.storage.number)
             flat = saved.storage.take(self._backward_pass)
         return saved.alias.new_empty(0).set_(flat.untyped_storage(), *saved.layout)
+
+    def end_step(self) -> None:
+        """The next one may refill a tensor in a way that leaves its version as it is."""
+        with self._lock:
+            self._latest.clear()
 
     def _device_for(self, tensor: Tensor) -> Device | None:
         """None if the tensor stays."""
@@ -270,6 +274,16 @@ class Offloader:
                 else:
                     storage.release()
         self._fetched = kept[::-1]
+
+
+class OffloadBlock(torch.autograd.graph.saved_tensors_hooks):  # type: ignore[misc]
+    def __init__(self, offloader: Offloader) -> None:
+        super().__init__(offloader.pack, offloader.unpack)
+        self._offloader = offloader
+
+    def __enter__(self) -> None:
+        self._offloader.end_step()
+        super().__enter__()
 
 
 def _current_stream(device: Device) -> _native.Stream:

@@ -3,10 +3,8 @@
 import contextlib
 from typing import Any
 
-import torch
-
 from gpuferry._errors import whole_number
-from gpuferry._offload import Offloader
+from gpuferry._offload import OffloadBlock, Offloader
 from gpuferry._stager import CheckpointStager
 
 __all__ = ["CheckpointStager", "offload_activations"]
@@ -24,8 +22,8 @@ def offload_activations(
         loss.backward()
 
     The downloads overlap the forward pass, and each upload starts ahead of its use. The gradients
-    are the same as without it, bit for bit, unless a saved tensor is changed through `.data`.
-    Parameters and their views stay where they are.
+    are the same as without it, bit for bit, unless a saved tensor is changed through `.data` or
+    NumPy. Parameters and their views stay where they are.
 
     Args:
         min_bytes: Smaller tensors stay on the device.
@@ -35,6 +33,4 @@ def offload_activations(
     offloader = Offloader(
         whole_number("min_bytes", min_bytes, 0), whole_number("window_bytes", window_bytes, 0)
     )
-    hooks: contextlib.AbstractContextManager[Any]
-    hooks = torch.autograd.graph.saved_tensors_hooks(offloader.pack, offloader.unpack)
-    return hooks
+    return OffloadBlock(offloader)

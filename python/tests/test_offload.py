@@ -96,14 +96,32 @@ def test_a_change_in_place_is_still_an_error(torch, place):
         y.sum().backward()
 
 
-def test_a_step_does_not_get_an_earlier_steps_copy_of_a_refilled_tensor(torch, place):
+@pytest.mark.parametrize("has_one_block", [False, True])
+def test_a_step_does_not_get_an_earlier_steps_copy_of_a_refilled_tensor(
+    torch, place, has_one_block
+):
+    def gradient(loss):
+        return torch.autograd.grad(loss, weight, retain_graph=True)[0].tolist()
+
     weight, x = torch.ones(99, device=place, requires_grad=True), torch.zeros(99, device=place)
-    context, losses = offload(window_bytes=0), []
-    for step in 1, 2, 3:
-        x.data.fill_(step)
-        with context:
-            losses.append((weight * x).relu().sum())
-        assert torch.autograd.grad(losses[-1], weight, retain_graph=True)[0].tolist() == [step] * 99
+    context, losses, nothing = offload(window_bytes=0), [], contextlib.nullcontext()
+    with context if has_one_block else nothing:
+        for step in 1, 2, 3:
+            x.data.fill_(step)
+            with nothing if has_one_block else context:
+                losses.append((weight * x).relu().sum())
+            if has_one_block or step == 3:
+                assert gradient(losses[-1]) == [step] * 99
+
+
+def test_a_parameter_that_is_a_result_is_freed(torch, place):
+    frozen = torch.nn.Parameter(torch.zeros(9, device=place), requires_grad=False)
+    with offload():
+        frozen.add_(torch.ones(9, device=place, requires_grad=True)).relu_()
+    reference = weakref.ref(frozen)
+    del frozen
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_parameters_data_may_be_replaced_before_the_backward_pass(torch, place):
