@@ -82,7 +82,9 @@ class _OnDevice:
     def __call__(self, *blocks: Any, **keywords: Any) -> Any:
         with _libraries.choose(self.using, None).active():
             arrays = {at: each for at, each in enumerate(blocks) if isinstance(each, np.ndarray)}
-            arrays |= {at: _unrepeated(arrays[at], axes) for at, axes in self.repeated.items()}
+            arrays |= {
+                at: _unrepeated(arrays[at], axes) for at, axes in self.repeated.items() if axes
+            }
             arguments = dict(enumerate(blocks)) | to_device(arrays, using=self.using)
             result = self.fn(*arguments.values(), **keywords)
             if not _arrays.is_array(result):
@@ -104,7 +106,9 @@ def _unrepeated(block: Any, axes: list[int]) -> Any:
         middle = block.shape[axis] // 2
         block = block[(slice(None),) * axis + (slice(middle, middle + 1),)]
     leading = [axis for at, axis in enumerate(axes) if axis == at]
-    return block.squeeze(tuple(leading)) if block.size else block
+    # An empty block has no values to keep, and the result has no place for any.
+    shape = block.shape[len(leading) :]
+    return block.reshape(shape) if block.size else np.zeros(shape, block.dtype)
 
 
 def _map(
@@ -156,11 +160,15 @@ def _dimensions(args: tuple[Any, ...]) -> list[Any]:
 def _alike(arrays: Iterable[Any]) -> Any:
     """With the same dimensions and chunks, as Dask pairs blocks by number whatever they cover."""
     xarray = sys.modules["xarray"]
+    lazy = [each.copy(False, dask.array.asarray(each.chunk().data)) for each in arrays]
     try:
-        aligned = xarray.align(*(each.chunk() for each in arrays), join="exact", copy=False)
+        alike = xarray.broadcast(*xarray.align(*lazy, join="exact", copy=False))
     except ValueError as error:
         raise ArgumentError(f"{error}; give the DataArrays equal sizes and coordinates") from error
-    return xarray.unify_chunks(*xarray.broadcast(*aligned))
+    # xarray's own function would also cut the data where a lazy coordinate is cut.
+    pairs = (item for each in alike for item in (each.data, each.dims))
+    unified = dask.array.unify_chunks(*pairs)[1]
+    return [each.copy(False, data) for each, data in zip(alike, unified, strict=True)]
 
 
 def _for_each_array(name: str, value: Any, arrays: tuple[Any, ...]) -> list[Any]:
@@ -171,16 +179,31 @@ def _for_each_array(name: str, value: Any, arrays: tuple[Any, ...]) -> list[Any]
             f"{name} is a list of {len(values)} for {len(arrays)} arrays; give a list for the "
             "arrays, and a tuple or a dict for their axes"
         )
-    names = [_dimensions(arrays) if _is_labelled(each) else range(each.ndim) for each in arrays]
+    names = [_names_of(each, _dimensions(arrays)) for each in arrays]
+    first = max(range(len(arrays)), key=lambda at: len(names[at]), default=0)
+    if values is value and arrays and arrays[first].ndim < len(names[first]):
+        # Dask removes the first one's halo from the result.
+        raise ArgumentError(
+            f"{name} is a list, and the first DataArray lacks a dimension; put one with all "
+            f"dimensions first, or give one {name} for all"
+        )
     axes = list(map(_axes_by_key, names))
     for key in (key for each in values if isinstance(each, Mapping) for key in each):
         if not any(key in own for own in axes):
-            known = list(max(names, key=len))
+            known = list(names[first])
             raise ArgumentError(f"{name} names the dimension {key!r}; choose among {known}")
     return [
         {own[key]: each[key] for key in each if key in own} if isinstance(each, Mapping) else each
         for each, own in zip(values, axes, strict=True)
     ]
+
+
+def _names_of(array: Any, dimensions: list[Any]) -> Sequence[Any]:
+    """Those of its axes as Dask gets it. An array without names has the last dimensions."""
+    if _is_labelled(array):
+        return dimensions
+    unnamed = max(array.ndim - len(dimensions), 0)
+    return [*range(unnamed), *dimensions[len(dimensions) + unnamed - array.ndim :]]
 
 
 def _axes_by_key(names: Sequence[Any]) -> dict[Any, int]:

@@ -101,6 +101,21 @@ def test_an_array_of_fewer_dimensions_is_not_repeated(client):
         assert_same(np.asarray(result), x * x[0].sum())
 
 
+def test_scalars_empty_chunks_and_lazy_coordinates_change_nothing(client):
+    def mapped(fn, *arrays):
+        return gpuferry.dask.map_blocks(fn, *arrays, using=USING).values
+
+    xarray, x = pytest.importorskip("xarray"), whole((8, 6)) % 8
+    table = xarray.DataArray(x, dims=["t", "y"])
+    lazy = table.chunk(y=3).assign_coords(label=("t", da.arange(8, chunks=2)))
+    assert_same(mapped(lambda a: a - a.max(0), lazy), x - x.max(0))
+    assert mapped(lambda a: a * 2, lazy.max()) == 2 * x.max()
+    gaps = table.chunk(t=(4, 0, 4))
+    assert_same(mapped(lambda a, row: a * row.reshape(6), gaps, table[0]), x * x[0])
+    shifted = gpuferry.dask.map_overlap(operator.sub, lazy, table.max(), depth=1, using=USING)
+    assert_same(shifted.values, x - x.max())
+
+
 def test_no_form_of_depth_is_ignored(client):
     def difference(a, b):
         return a - b[:, np.maximum(np.arange(b.shape[1]) - 1, 0)]
@@ -111,6 +126,11 @@ def test_no_form_of_depth_is_ignored(client):
     for array, depth in [(lazy, {-1: 1}), (lazy, (0, 1)), (labelled, [{"y": 1}, {-1: 1}])]:
         result = gpuferry.dask.map_overlap(difference, array, array, depth=depth, using=USING)
         assert_same(np.asarray(result), difference(x, x))
+    for arrays in (labelled, lazy), (lazy, labelled):
+        result = gpuferry.dask.map_overlap(difference, *arrays, depth={"y": 1}, using=USING)
+        assert_same(result.values, difference(x, x))
+    with pytest.raises(gpuferry.ArgumentError, match="all dimensions first"):
+        gpuferry.dask.map_overlap(max, labelled[:, 0], labelled, depth=[0, {"y": 1}], using=USING)
     for text, options in [
         ("depth names the dimension 'y'", {"depth": {"y": 1}}),
         (r"dimension 2; choose among \[0, 1\]", {"depth": {2: 1}}),
