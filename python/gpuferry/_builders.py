@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
-from gpuferry._arrays import is_array
+from gpuferry._arrays import is_array, is_instance
 from gpuferry._containers import SEQUENCES, Builder, Contents, contents_of, stays_on_host
 from gpuferry._errors import ArrayTypeError, PytreeWarning, warn
 
@@ -76,7 +76,7 @@ def _from_base_class(tree: Any, contents: Contents, replaced: Sequence[int]) -> 
     set_attributes = _AttributeCopier(contents, replaced, looks_inside, has_own_storage).of(tree)
     if base is tuple:
         kept = [(at, each) for at, each in enumerate(tree) if stays_on_host(tree, at)]
-        is_in_c = hasattr(kind, "n_sequence_fields")
+        is_in_c = hasattr(kind, "n_sequence_fields") or is_instance(tree, "torch", "Size")
 
         def new_tuple(values: list[Any]) -> Any:
             items = list(values)

@@ -137,6 +137,12 @@ def test_a_reduction_keeps_its_types_with_any_number_of_chunks(chunk, pair):
     assert type(result) is type(expected) and repr(result) == repr(expected)
 
 
+def test_a_reduction_may_return_a_tensors_shape(torch):
+    options = {"combine": (operator.add, max), "chunk": 2, "using": "torch"}
+    shape = reduce_chunks(lambda part: part.shape, random((8, 6)), **options)
+    assert type(shape) is torch.Size and shape == (8, 6)
+
+
 @pytest.mark.parametrize("has_out", [False, True])
 def test_the_budget_chooses_the_chunks(own_device, has_out):
     device, peaks, x = own_device(), [], random((6, 1000, 1000))
