@@ -207,9 +207,10 @@ def check_axes_stay(inputs: list[Shape], result: Sequence[int], tile: Tile) -> N
 
     Another of its axes may happen to be as long as the tile, and would be taken for that one.
     """
-    if any(_is_like(shape, result, tile) for shape in inputs):
-        return
     rank = len(inputs[0])
+    # Further axes may be those of another input.
+    if len(result) > rank and any(_is_like(shape, result, tile) for shape in inputs):
+        return
     taken = {span.cut.axis + len(result) * (span.cut.axis < 0) for span in tile}
     for span in tile:
         axis, moved = span.cut.axis, span.cut.axis + len(result) - rank

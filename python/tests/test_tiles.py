@@ -211,6 +211,13 @@ def test_out_or_another_input_shows_that_the_axes_have_stayed():
     assert_same(map_chunks(on_host(spread), x, expected, **options), expected)
 
 
+def test_a_smaller_input_does_not_hide_a_moved_axis():
+    x, weights = whole((16, 64, 16)), whole((16, 64))
+    weighted = on_host(lambda x, weights: (x * weights[..., None]).max(0))
+    with pytest.raises(ArgumentError, match="axis 1 may have moved"):
+        map_chunks(weighted, x, weights, axis=1, chunk=16)
+
+
 def test_mistakes_are_refused():
     x, same, halved = whole((7, 4)), lambda part: part, on_host(lambda part: part[1::2])
     for text, call in [
