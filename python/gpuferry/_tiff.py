@@ -10,7 +10,7 @@ from gpuferry._errors import ArrayTypeError
 
 
 class WholeChunkStore(WrapperStore):  # type: ignore[misc]
-    """They refuse the parts of chunks that newer versions of Zarr ask for."""
+    """tifffile's stores refuse the parts of chunks that newer versions of Zarr ask for."""
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         if not isinstance(byte_range, RangeByteRequest):
@@ -26,7 +26,7 @@ def reading_whole_chunks(array: Any) -> Any:
 
 
 def check_byte_order(array: Any, name: str) -> None:
-    """They swap the bytes that they read, but not those that they write."""
+    """tifffile's stores swap the bytes that they read, but not those that they write."""
     # A store of several files has no such list, and can't be written.
     for series in getattr(array.store, "_data", ()):
         if not array.dtype.newbyteorder(series.keyframe.parent.byteorder).isnative:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import dask.array
@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuferry import _arrays, _libraries
 from gpuferry._async import to_host_async
+from gpuferry._dask_axes import dimensions_of, for_each_array, is_labelled, made_alike, unrepeated
 from gpuferry._dask_plugin import GpuPlugin
 from gpuferry._errors import ArgumentError, ArrayTypeError
 from gpuferry._transfer import to_device
@@ -54,13 +55,13 @@ def map_overlap(
     dicts may also have negative axes, and the names of a `DataArray`'s dimensions.
     """
     for each in args:
-        if not (isinstance(each, dask.array.Array) or _is_labelled(each)):
+        if not (isinstance(each, dask.array.Array) or is_labelled(each)):
             raise ArrayTypeError(
                 f"an argument after fn is of type {type(each).__name__}; give Dask's arrays there, "
                 "and any other argument of fn by keyword"
             )
     options = {"depth": depth, "boundary": boundary}
-    options = {name: _for_each_array(name, value, args) for name, value in options.items()}
+    options = {name: for_each_array(name, value, args) for name, value in options.items()}
     return _map(dask.array.map_overlap, fn, args, using, dtype, kwargs | options)
 
 
@@ -83,7 +84,7 @@ class _OnDevice:
         with _libraries.choose(self.using, None).active():
             arrays = {at: each for at, each in enumerate(blocks) if isinstance(each, np.ndarray)}
             arrays |= {
-                at: _unrepeated(arrays[at], axes) for at, axes in self.repeated.items() if axes
+                at: unrepeated(arrays[at], axes) for at, axes in self.repeated.items() if axes
             }
             arguments = dict(enumerate(blocks)) | to_device(arrays, using=self.using)
             result = self.fn(*arguments.values(), **keywords)
@@ -99,18 +100,6 @@ class _OnDevice:
         return block
 
 
-def _unrepeated(block: Any, axes: list[int]) -> Any:
-    """Each of these axes gets length 1, or is dropped if no other comes before it."""
-    for axis in axes:
-        # The middle is never a boundary's padding.
-        middle = block.shape[axis] // 2
-        block = block[(slice(None),) * axis + (slice(middle, middle + 1),)]
-    leading = [axis for at, axis in enumerate(axes) if axis == at]
-    # An empty block has no values to keep, and the result has no place for any.
-    shape = block.shape[len(leading) :]
-    return block.reshape(shape) if block.size else np.zeros(shape, block.dtype)
-
-
 def _map(
     mapper: Callable[..., Any],
     fn: Callable[..., Any],
@@ -122,14 +111,14 @@ def _map(
 ) -> Any:
     if not callable(fn):
         raise ArgumentError(f"fn is of type {type(fn).__name__}; give the function first")
-    if labelled := {at: each for at, each in enumerate(args) if _is_labelled(each)}:
-        dimensions = _dimensions(args)
+    if labelled := {at: each for at, each in enumerate(args) if is_labelled(each)}:
+        dimensions = dimensions_of(args)
         repeated = {
             at: [axis for axis, name in enumerate(dimensions) if name not in each.dims]
             for at, each in labelled.items()
         }
         aligned = dict(enumerate(args)) | dict(
-            zip(labelled, _alike(labelled.values()), strict=True)
+            zip(labelled, made_alike(labelled.values()), strict=True)
         )
         return sys.modules["xarray"].apply_ufunc(
             lambda *data: _map(mapper, fn, data, using, dtype, kwargs, repeated),
@@ -146,67 +135,3 @@ def _map(
     meta = np.empty((0,) * first.ndim, dtype)
     options = {"token": dask.utils.funcname(fn), "meta": meta, "dtype": dtype} | kwargs
     return mapper(_OnDevice(fn, using, dtype, repeated or {}), *args, **options)
-
-
-def _is_labelled(array: Any) -> bool:
-    return _arrays.is_instance(array, "xarray", "DataArray")
-
-
-def _dimensions(args: tuple[Any, ...]) -> list[Any]:
-    """Those of all `DataArray`s, in the result's order."""
-    return list(dict.fromkeys(name for each in filter(_is_labelled, args) for name in each.dims))
-
-
-def _alike(arrays: Iterable[Any]) -> Any:
-    """With the same dimensions and chunks, as Dask pairs blocks by number whatever they cover."""
-    xarray = sys.modules["xarray"]
-    lazy = [each.copy(False, dask.array.asarray(each.chunk().data)) for each in arrays]
-    try:
-        alike = xarray.broadcast(*xarray.align(*lazy, join="exact", copy=False))
-    except ValueError as error:
-        raise ArgumentError(f"{error}; give the DataArrays equal sizes and coordinates") from error
-    # xarray's own function would also cut the data where a lazy coordinate is cut.
-    pairs = (item for each in alike for item in (each.data, each.dims))
-    unified = dask.array.unify_chunks(*pairs)[1]
-    return [each.copy(False, data) for each, data in zip(alike, unified, strict=True)]
-
-
-def _for_each_array(name: str, value: Any, arrays: tuple[Any, ...]) -> list[Any]:
-    """Its dicts get axes from 0 as their keys, since Dask ignores all others."""
-    values = value if isinstance(value, list) else [value] * len(arrays)
-    if len(values) != len(arrays):
-        raise ArgumentError(
-            f"{name} is a list of {len(values)} for {len(arrays)} arrays; give a list for the "
-            "arrays, and a tuple or a dict for their axes"
-        )
-    names = [_names_of(each, _dimensions(arrays)) for each in arrays]
-    first = max(range(len(arrays)), key=lambda at: len(names[at]), default=0)
-    if values is value and arrays and arrays[first].ndim < len(names[first]):
-        # Dask removes the first one's halo from the result.
-        raise ArgumentError(
-            f"{name} is a list, and the first DataArray lacks a dimension; put one with all "
-            f"dimensions first, or give one {name} for all"
-        )
-    axes = list(map(_axes_by_key, names))
-    for key in (key for each in values if isinstance(each, Mapping) for key in each):
-        if not any(key in own for own in axes):
-            known = list(names[first])
-            raise ArgumentError(f"{name} names the dimension {key!r}; choose among {known}")
-    return [
-        {own[key]: each[key] for key in each if key in own} if isinstance(each, Mapping) else each
-        for each, own in zip(values, axes, strict=True)
-    ]
-
-
-def _names_of(array: Any, dimensions: list[Any]) -> Sequence[Any]:
-    """Those of its axes as Dask gets it. An array without names has the last dimensions."""
-    if _is_labelled(array):
-        return dimensions
-    unnamed = max(array.ndim - len(dimensions), 0)
-    return [*range(unnamed), *dimensions[len(dimensions) + unnamed - array.ndim :]]
-
-
-def _axes_by_key(names: Sequence[Any]) -> dict[Any, int]:
-    rank = len(names)
-    by_number: dict[Any, int] = {axis: axis % rank for axis in range(-rank, rank)}
-    return by_number | {name: axis for axis, name in enumerate(names)}
