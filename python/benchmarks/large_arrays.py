@@ -1,12 +1,9 @@
-"""Times `map_chunks` along any axis and over stores, and `reduce_chunks`. Needs a GPU.
+"""Times `map_chunks` along any axis and over stores, and `reduce_chunks`. Needs a GPU."""
 
-The files go into the folder that is given, or else into the temporary one.
-"""
-
+import argparse
 import functools
 import random
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -190,11 +187,21 @@ def growth(folder: Path) -> None:
     judge("time beside the smaller one's", times[2] / times[1], 11)
 
 
+PARTS: dict[str, Callable[[Path], None]] = {
+    "axes": lambda _: axes(),
+    "sum": lambda _: total(),
+    "hdf5": lambda folder: stores(folder, "HDF5", False),
+    "hdf5-compressed": lambda folder: stores(folder, "HDF5", True),
+    "zarr": lambda folder: stores(folder, "Zarr", False),
+    "zarr-compressed": lambda folder: stores(folder, "Zarr", True),
+    "growth": growth,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+parser.add_argument("--folder", help="where to put the files")
+options = parser.parse_args()
 random.seed(0)
-axes()
-total()
-for store_kind, compressed in [(kind, each) for kind in ("HDF5", "Zarr") for each in (False, True)]:
-    with tempfile.TemporaryDirectory(dir=next(iter(sys.argv[1:]), None)) as scratch:
-        stores(Path(scratch), store_kind, compressed)
-with tempfile.TemporaryDirectory(dir=next(iter(sys.argv[1:]), None)) as scratch:
-    growth(Path(scratch))
+for part in options.parts:
+    with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
+        PARTS[part](Path(scratch))

@@ -28,6 +28,7 @@ PLAIN = "safetensors"
 # Ends the names of peers that bypass the page cache, and so compete only from the disk.
 DIRECT = "_direct"
 READY = "ready"
+PARTS = ["cached", "first", "growth", "small", "disk"]
 
 
 def loaders(peers: str | None) -> dict[str, Loader]:
@@ -157,49 +158,65 @@ def run_alone(loader: Loader, files: list[Path]) -> None:
         for tensor in loaded.values():
             tensor.zero_()
         del loaded
-    growth = peak_memory() - before
-    print(json.dumps([times[0], min(times[1:]), growth, sums]))
+    print(json.dumps([times[0], min(times[1:]), peak_memory() - before, sums]))
 
 
-def run_all(folder: Path, weights: Weights, peers: str | None) -> None:
-    contenders, names = loaders(peers), list(weights)
-    cached = {name: each for name, each in contenders.items() if not name.endswith(DIRECT)}
-    whole = store(folder / "whole", [weights])
+def from_the_cache(
+    folder: Path, whole: list[Path], weights: Weights, cached: dict[str, Loader]
+) -> None:
+    names, size = list(weights), llama_weights.size_of(weights)
     shards = store(
         folder / "shards", [{name: weights[name] for name in names[at::4]} for at in range(4)]
     )
     for name, files in ("Cached, in 4 shards", shards), ("Cached, in one file", whole):
-        times = compare(name, cached, files, weights, False)
+        times, link = compare(name, cached, files, weights, False), link_seconds(size)
         judge_beside_peers(times, 0.85)
-        judge(
-            "time beside the link's",
-            times[OURS] / link_seconds(llama_weights.size_of(weights)),
-            1 / 0.75,
-        )
+        judge(f"time beside the link's {link * 1e3:.1f} ms", times[OURS] / link, 1 / 0.75)
 
+
+def first_calls(whole: list[Path], weights: Weights, names: list[str], peers: str | None) -> None:
     print("\nThe first call of a process")
-    sums = sums_of(weights)
-    alone = in_new_processes(list(cached), whole, sums, peers)
+    alone = in_new_processes(names, whole, sums_of(weights), peers)
     for name, (first, *_) in alone.items():
         print(f"  {name:28} {first * 1e3:8.1f} ms", flush=True)
     judge_beside_peers({name: figures[0] for name, figures in alone.items()}, 0.85)
 
+
+def growth(folder: Path, whole: list[Path], weights: Weights) -> None:
     print("\nTen times the model")
     copies = [{f"{at}.{name}": each for name, each in weights.items()} for at in range(10)]
-    large = store(folder / "large", copies)
-    _, seconds, growth = in_new_processes([OURS], large, 10 * sums, None)[OURS]
-    judge("time beside the model's", seconds / alone[OURS][1], 11)
-    print(f"  host memory: {growth / 1e6:.0f} MB, and {alone[OURS][2] / 1e6:.0f} for the model")
+    large, sums = store(folder / "large", copies), sums_of(weights)
+    _, model_seconds, model_memory = in_new_processes([OURS], whole, sums, None)[OURS]
+    _, seconds, memory = in_new_processes([OURS], large, 10 * sums, None)[OURS]
+    judge("time beside the model's", seconds / model_seconds, 11)
+    print(f"  host memory: {memory / 1e6:.0f} MB, and {model_memory / 1e6:.0f} for the model")
 
+
+def small_tensors(folder: Path) -> None:
     small = {f"part.{at}": torch.randn(256 + at % 999, device="cuda") for at in range(20_000)}
-    pair = {name: contenders[name] for name in (OURS, PLAIN)}
-    times = compare("20,000 small tensors", pair, store(folder / "small", [small]), small, False)
+    files = store(folder / "small", [small])
+    times = compare("20,000 small tensors", loaders(None), files, small, False)
     judge("time beside that of safetensors", times[OURS] / times[PLAIN], 0.5)
-    judge_beside_peers(compare("From the disk", contenders, whole, weights, True), 1.05)
+
+
+def run_parts(parts: list[str], folder: Path, weights: Weights, peers: str | None) -> None:
+    contenders, whole = loaders(peers), store(folder / "whole", [weights])
+    cached = {name: each for name, each in contenders.items() if not name.endswith(DIRECT)}
+    if "cached" in parts:
+        from_the_cache(folder, whole, weights, cached)
+    if "first" in parts:
+        first_calls(whole, weights, list(cached), peers)
+    if "growth" in parts:
+        growth(folder, whole, weights)
+    if "small" in parts:
+        small_tensors(folder)
+    if "disk" in parts:
+        judge_beside_peers(compare("From the disk", contenders, whole, weights, True), 1.05)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--model", help="a model of 16-bit weights, in place of random ones")
     parser.add_argument("--folder", help="where to put the files, on the disk to measure")
     parser.add_argument("--peers", help="a Python file whose LOADERS load a list of files, by name")
@@ -211,7 +228,7 @@ def main() -> None:
         return
     weights = gpuferry.load(options.model, using="torch") if options.model else llama_weights.draw()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        run_all(Path(folder), weights, options.peers)
+        run_parts(options.parts, Path(folder), weights, options.peers)
 
 
 main()

@@ -29,6 +29,12 @@ def client():
         yield client
 
 
+@pytest.fixture
+def difference():
+    """A local function, so that the workers get it by value and needn't import this file."""
+    return lambda a, b: a - b[:, np.maximum(np.arange(b.shape[1]) - 1, 0)]
+
+
 def test_blocks_and_overlaps_agree_with_the_whole_array(client):
     def rise(x):
         rows = np.arange(len(x))
@@ -51,12 +57,9 @@ def test_blocks_and_overlaps_agree_with_the_whole_array(client):
         gpuferry.dask.map_blocks(lambda x: x > 0, lazy, using=USING).compute()
 
 
-def test_it_works_under_xarray(client):
+def test_it_works_under_xarray(client, difference):
     xarray, x = pytest.importorskip("xarray"), whole((40, 30))
     labelled = xarray.DataArray(x, {"t": range(40)}, ["t", "y"], attrs={"unit": "K"}).chunk(y=7)
-
-    def difference(a, b):
-        return a - b[:, np.maximum(np.arange(b.shape[1]) - 1, 0)]
 
     result = gpuferry.dask.map_overlap(
         difference, labelled, labelled.T, depth={"y": 1}, using=USING
@@ -116,10 +119,7 @@ def test_scalars_empty_chunks_and_lazy_coordinates_change_nothing(client):
     assert_same(shifted.values, x - x.max())
 
 
-def test_no_form_of_depth_is_ignored(client):
-    def difference(a, b):
-        return a - b[:, np.maximum(np.arange(b.shape[1]) - 1, 0)]
-
+def test_no_form_of_depth_is_ignored(client, difference):
     xarray, x = pytest.importorskip("xarray"), whole((4, 12))
     lazy = da.from_array(x, 4)
     labelled = xarray.DataArray(lazy, dims=["t", "y"])
