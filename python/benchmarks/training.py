@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gpuferry
 
-BATCH, STEPS, EPOCHS = 128, 60, 3
+BATCH, STEPS, EPOCHS = 128, 60, 9
 
 images = torch.randint(256, (BATCH * STEPS, 3, 128, 128), dtype=torch.uint8).float()
 labels = torch.randint(10, (BATCH * STEPS,))
