@@ -36,7 +36,7 @@ def draw(report: dict[str, Any]) -> Figure:
         plot.set(title=title, xlabel="Size of the copy")
         plot.xaxis.set_major_formatter(EngFormatter("B"))
     plots[0].set(ylabel="GB/s", ylim=(0, None))
-    plots[0].legend()
+    figure.legend(handles=plots[0].lines, loc="outside lower center", ncols=len(LINES))
     device = report["device"]
     figure.suptitle(f"{device['name']}, {device['workers']} workers", parse_math=False)
     return figure
