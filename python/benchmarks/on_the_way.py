@@ -60,6 +60,20 @@ def flat(name: str, size: int, least: float, pins: bool = False, **settings: Any
     os.sched_setaffinity(0, cores)
 
 
+def pinned_once(name: str, size: int) -> Iterator[Case]:
+    on_gpu, on_host = random(size + SLACK, torch.uint8)
+
+    def draw() -> tuple[Any, Check]:
+        part = some(size, torch.uint8)
+        return on_host[part], lambda result: torch.equal(result, on_gpu[part])
+
+    def under_pin(x: Any) -> Any:
+        with gpuferry.pin(x):
+            return up(x)
+
+    yield Case(name, size, draw, {"gpuferry": up, "pin": under_pin}, Aim("pin", 1))
+
+
 def converted(name: str, old: torch.dtype, new: torch.dtype, least: float) -> Iterator[Case]:
     size = 256 * MIB if old == torch.uint8 else 1024 * MIB
     on_gpu, on_host = random(size + SLACK, old)
@@ -103,6 +117,7 @@ CASES: dict[str, Callable[[str], Iterator[Case]]] = {
     "256 MiB up": lambda name: flat(name, 256 * MIB, 0.92),
     "256 MiB up, 4 workers": lambda name: flat(name, 256 * MIB, 0.60, workers=4),
     "256 MiB under pin, on one core": lambda name: flat(name, 256 * MIB, 0.97, True, workers=1),
+    "256 MiB, beside pinning it for one copy": lambda name: pinned_once(name, 256 * MIB),
     "float64 as float32": lambda name: converted(name, torch.float64, torch.float32, 1.25),
     "float32 as bfloat16": lambda name: converted(name, torch.float32, torch.bfloat16, 1.25),
     "uint8 as float32": lambda name: converted(name, torch.uint8, torch.float32, 0.9),
