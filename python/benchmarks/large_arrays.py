@@ -165,6 +165,8 @@ def growth(folder: Path) -> None:
         )
         for start in range(0, copies * SIDE, SIDE):
             source[start : start + SIDE] = volume
+        # So that pinned memory from an earlier run counts too.
+        gpuferry.trim()
         before, peaks = resident_bytes(), [0, 0]
 
         def doubled(x: Any, before: int = before, peaks: list[int] = peaks) -> Any:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gpuferry import _arrays, _dtypes, _grid, _native, _pinned, _stores
+from gpuferry import _arrays, _dtypes, _grid, _native, _pinned
 from gpuferry._arrays import Described, Host
 from gpuferry._chunk_operands import Operand, Operands
 from gpuferry._errors import ArgumentError, ArrayTypeError, DeviceError
 from gpuferry._grid import Grid, Index, Tile
+from gpuferry._hdf5 import PinnedParts
 from gpuferry._library import Library
 from gpuferry._native import View
 from gpuferry._stores import Store, StoreThread
@@ -36,7 +37,7 @@ class Run:
         self._fn, self._with_info, self._operands = fn, with_info, operands
         self._library, self._stream, self._level = library, library.stream(), level
         self._stores, self._count_done = stores, count_done
-        self._calls = 0
+        self._pinned_parts, self._calls = PinnedParts(library.device), 0
         # For each new result, its extents along the axes that are cut. None with `out`.
         self._new_extents: list[list[int]] | None = None
 
@@ -127,10 +128,11 @@ class Run:
                 if not isinstance(out, Store) and _native.fits_pipeline(out[index]):
                     outputs.append(out[index])
                 else:
-                    outputs.append(np.empty(_stores.shape_of(out.shape, index), out.dtype))
-                    writes.append(
-                        (out.array if isinstance(out, Store) else out, index, outputs[-1])
-                    )
+                    target = out.array if isinstance(out, Store) else out
+                    shape = _grid.shape_of(out.shape, index)
+                    part = self._pinned_parts.empty(target, shape, out.dtype)
+                    outputs.append(np.empty(shape, out.dtype) if part is None else part)
+                    writes.append((target, index, outputs[-1]))
             active[number] = tile, inputs, outputs, writes
             return [inputs, outputs]
 
@@ -164,13 +166,14 @@ class Run:
 
     def _read(self, grid: Grid, number: int) -> list[Host]:
         operands = self._operands
+        must_own = operands.has_halo and bool(operands.outs)
 
         def read(number: int) -> list[Host]:
             tile, parts = grid.tile(number), []
             for array in operands.inputs:
                 index = _grid.index_of(len(array.shape), tile, (span.with_halo for span in tile))
                 if isinstance(array, Store):
-                    part = array.read(index, must_own=operands.has_halo and bool(operands.outs))
+                    part = array.read(index, must_own, self._pinned_parts)
                 else:
                     part = array[index]
                 parts.append(part if _native.fits_pipeline(part) else part.copy())
@@ -278,4 +281,4 @@ def _part_of(array: Described, tile: Tile, parts: Any) -> Host | View:
         return array[index]
     address, strides = _native.place_of(array)
     address += sum((part.start or 0) * stride for part, stride in zip(index, strides, strict=True))
-    return View(array, address, _stores.shape_of(array.shape, index), strides, array.dtype)
+    return View(array, address, _grid.shape_of(array.shape, index), strides, array.dtype)

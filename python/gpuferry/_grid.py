@@ -111,6 +111,10 @@ def index_of(rank: int, tile: Tile, parts: Iterable[range]) -> Index:
     return tuple(index)
 
 
+def shape_of(shape: Shape, index: Index) -> Shape:
+    return tuple(len(range(extent)[part]) for extent, part in zip(shape, index, strict=True))
+
+
 def info_of(number: int, shape: Shape, tile: Tile) -> ChunkInfo:
     def index(parts: Iterable[range]) -> Index:
         pairs = zip(index_of(len(shape), tile, parts), shape, strict=True)

@@ -14,7 +14,8 @@ import numpy as np
 from gpuferry import _arrays
 from gpuferry._arrays import Host
 from gpuferry._errors import ArgumentError, ArrayTypeError, DeviceError
-from gpuferry._grid import Index
+from gpuferry._grid import Index, shape_of
+from gpuferry._hdf5 import PinnedParts
 
 # A tile is written only after the reads of this many later ones, which makes work in place right.
 TILES_READ_AHEAD = 3
@@ -44,13 +45,15 @@ class Store:
         sizes = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
         return tuple(size * self.dtype.itemsize for size in sizes)
 
-    def read(self, index: Index, must_own: bool) -> Host:
+    def read(self, index: Index, must_own: bool, pinned: PinnedParts) -> Host:
         """With `must_own`, a later write to the store can't change the result."""
+        shape = shape_of(self.shape, index)
+        if (part := pinned.read(self._source, index, shape, self.dtype)) is not None:
+            return part
         part = self._source[index]
         # Dask's own conversion would drop a mask.
         part = part.compute() if _arrays.is_instance(part, "dask.array", "Array") else part
         part = _arrays.host_array(np.asanyarray(part), self.name)
-        shape = shape_of(self.shape, index)
         if (part.shape, part.dtype.newbyteorder("=")) != (shape, self.dtype.newbyteorder("=")):
             raise ArrayTypeError(
                 f"{self.name} gave {part.dtype} of shape {part.shape} where {self.dtype} of shape "
@@ -97,10 +100,6 @@ def _source_of(array: Any, name: str, is_written: bool) -> Any:
             _tiff.check_byte_order(array, name)
         return _tiff.reading_whole_chunks(array)
     return array
-
-
-def shape_of(shape: tuple[int, ...], index: Index) -> tuple[int, ...]:
-    return tuple(len(range(extent)[part]) for extent, part in zip(shape, index, strict=True))
 
 
 def host_array_or_store(array: Any, name: str, is_written: bool) -> Host | Store:
