@@ -10,7 +10,18 @@ from hypothesis import strategies as st
 
 import gpuferry
 from gpuferry import to_device, to_host
-from rig import KIB, MIB, assert_same, dtypes, host_arrays, native, placed, random, shapes
+from rig import (
+    KIB,
+    MIB,
+    assert_same,
+    by_its_library,
+    dtypes,
+    host_arrays,
+    native,
+    placed,
+    random,
+    shapes,
+)
 
 
 @settings(max_examples=300)
@@ -112,6 +123,14 @@ def test_threads_copy_at_once():
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(round_trips, range(8)))
+
+
+def test_arrays_that_are_cut_from_one_block_are_whole_in_any_order(using):
+    # "q" and "l" are equal types, which lie apart on the device. The last array is empty.
+    arrays = [random(99 - at, seed=at).astype("qlL"[at % 3]) for at in range(100)]
+    for ordered in arrays, arrays[::-1], [arrays[0], *(each.astype("l") for each in arrays)]:
+        for result, expected in zip(to_device(ordered, using=using), ordered, strict=True):
+            assert np.array_equal(by_its_library(result), expected)
 
 
 @pytest.mark.parametrize("count", [64, 700])
