@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -130,7 +131,7 @@ class Run:
                 else:
                     target = out.array if isinstance(out, Store) else out
                     shape = _grid.shape_of(out.shape, index)
-                    part = self._pinned_parts.empty(target, shape, out.dtype)
+                    part = self._pinned_parts.take(target, shape, out.dtype, zeroed=False)
                     outputs.append(np.empty(shape, out.dtype) if part is None else part)
                     writes.append((target, index, outputs[-1]))
             active[number] = tile, inputs, outputs, writes
@@ -165,21 +166,20 @@ class Run:
         return copies
 
     def _read(self, grid: Grid, number: int) -> list[Host]:
-        operands = self._operands
+        if self._operands.has_stores:
+            return self._stores.read(number, grid.count, lambda later: self._reader(grid, later))
+        return self._reader(grid, number)()
+
+    def _reader(self, grid: Grid, number: int) -> Callable[[], list[Host]]:
+        operands, tile, readers = self._operands, grid.tile(number), []
         must_own = operands.has_halo and bool(operands.outs)
-
-        def read(number: int) -> list[Host]:
-            tile, parts = grid.tile(number), []
-            for array in operands.inputs:
-                index = _grid.index_of(len(array.shape), tile, (span.with_halo for span in tile))
-                if isinstance(array, Store):
-                    part = array.read(index, must_own, self._pinned_parts)
-                else:
-                    part = array[index]
-                parts.append(part if _native.fits_pipeline(part) else part.copy())
-            return parts
-
-        return self._stores.read(number, grid.count, read) if operands.has_stores else read(number)
+        for array in operands.inputs:
+            index = _grid.index_of(len(array.shape), tile, (span.with_halo for span in tile))
+            if isinstance(array, Store):
+                readers.append(array.reader(index, must_own, self._pinned_parts))
+            else:
+                readers.append(functools.partial(array.__getitem__, index))
+        return lambda: [_fitting_pipeline(read()) for read in readers]
 
     def _call(self, chunks: list[Any], tile: Tile) -> Any:
         shape, number = self._operands.inputs[0].shape, self._calls
@@ -264,6 +264,10 @@ class Run:
 
 def as_sequence(arrays: Any) -> Sequence[Any]:
     return arrays if isinstance(arrays, tuple | list) else [arrays]
+
+
+def _fitting_pipeline(part: Host) -> Host:
+    return part if _native.fits_pipeline(part) else part.copy()
 
 
 def _packed(like: Host, address: int) -> View:

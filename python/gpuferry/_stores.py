@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpuferry import _arrays
+from gpuferry import _arrays, _dtypes, _hdf5
 from gpuferry._arrays import Host
 from gpuferry._errors import ArgumentError, ArrayTypeError, DeviceError
 from gpuferry._grid import Index, shape_of
@@ -45,16 +45,27 @@ class Store:
         sizes = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
         return tuple(size * self.dtype.itemsize for size in sizes)
 
-    def read(self, index: Index, must_own: bool, pinned: PinnedParts) -> Host:
-        """With `must_own`, a later write to the store can't change the result."""
-        shape = shape_of(self.shape, index)
-        if (part := pinned.read(self._source, index, shape, self.dtype)) is not None:
-            return part
+    def reader(self, index: Index, must_own: bool, pinned: PinnedParts) -> Callable[[], Host]:
+        """A call for the stores' thread, which is spared the zeroing of pinned memory.
+
+        With `must_own`, a later write to the store can't change its result.
+        """
+        zeros = pinned.take(self._source, shape_of(self.shape, index), self.dtype, zeroed=True)
+
+        def read() -> Host:
+            if zeros is not None and _hdf5.read_into(self._source, index, zeros):
+                return _arrays.host_array(zeros, self.name)
+            return self._slice(index, must_own)
+
+        return read
+
+    def _slice(self, index: Index, must_own: bool) -> Host:
         part = self._source[index]
         # Dask's own conversion would drop a mask.
         part = part.compute() if _arrays.is_instance(part, "dask.array", "Array") else part
         part = _arrays.host_array(np.asanyarray(part), self.name)
-        if (part.shape, part.dtype.newbyteorder("=")) != (shape, self.dtype.newbyteorder("=")):
+        shape = shape_of(self.shape, index)
+        if (part.shape, _dtypes.native(part.dtype)) != (shape, _dtypes.native(self.dtype)):
             raise ArrayTypeError(
                 f"{self.name} gave {part.dtype} of shape {part.shape} where {self.dtype} of shape "
                 f"{shape} is due; keep its shape and dtype true to what slicing gives"
@@ -162,11 +173,13 @@ class StoreThread:
         finally:
             self._executor.shutdown(cancel_futures=True)
 
-    def read(self, tile: int, count: int, read: Callable[[int], list[Host]]) -> list[Host]:
-        """`read(tile)`, for each of `count` tiles in turn."""
+    def read(
+        self, tile: int, count: int, reader: Callable[[int], Callable[[], list[Host]]]
+    ) -> list[Host]:
+        """What the call `reader(tile)` reads, for each of `count` tiles in turn."""
         for later in range(tile, min(tile + 1 + TILES_READ_AHEAD, count)):
             if later not in self._reads:
-                self._reads[later] = self._submit(read, later)
+                self._reads[later] = self._submit(reader(later))
         return self._reads.pop(tile).result()
 
     def write(self, array: Any, index: Index, values: Host) -> None:

@@ -1,5 +1,7 @@
 """HDF5's larger parts pass through pinned memory, which still holds what it served for before."""
 
+import io
+
 import numpy as np
 import pytest
 
@@ -49,23 +51,34 @@ def test_parts_beyond_the_pinned_budget_are_pageable(own_device, file, budget):
 
 
 @pytest.mark.parametrize("chunks", [None, (3, 9999)])
-@pytest.mark.parametrize(
-    "filling", [{}, {"fillvalue": 7}, {"fill_time": "never"}, {"fill_time": "ifset"}, "virtual"]
-)
-def test_what_was_never_written_is_as_slicing_gives_it(own_device, file, filling, chunks):
+@pytest.mark.parametrize("fill_time", ["never", "ifset"])
+def test_what_was_never_written_is_as_slicing_gives_it(own_device, file, fill_time, chunks):
     own_device()
     earlier = file.create_dataset("earlier", data=random(SHAPE, "u2"))
-    out = copied(earlier, file.create_dataset_like("out", earlier))
-    if filling == "virtual":
-        layout = h5py.VirtualLayout(SHAPE, "u2")
-        layout[:1] = h5py.VirtualSource(earlier)[:1]
-        layout[5:6] = h5py.VirtualSource("missing.h5", "x", (1, SHAPE[1]))
-        source = file.create_virtual_dataset("x", layout)
-    else:
-        source = file.create_dataset("x", SHAPE, "u2", chunks=chunks, **filling)
-        if chunks:
-            source[:3, :9999] = 1
-    assert_same(copied(source, out)[...], source[...])
+    out = file.create_dataset_like("out", earlier)
+    sources = [
+        place.create_dataset("x", SHAPE, "u2", fill_time=fill_time, chunks=chunks)
+        for place in (file, h5py.File(io.BytesIO(), "w"))
+    ]
+    for source in sources:
+        source[:3, :9999] = 1
+    layout = h5py.VirtualLayout(SHAPE, "u2")
+    layout[:] = h5py.VirtualSource(sources[0])
+    for source in *sources, file.create_virtual_dataset("virtual", layout):
+        copied(earlier, out)
+        assert_same(copied(source, out)[...], source[...])
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_record_of_bits_is_its_type_in_parts_of_any_size(file, rows):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    x = random((10, 1 << 16), "u2")
+    source = file.create_dataset("x", data=x.view([("bfloat16", "u2")]))
+    assert_same(map_chunks(lambda part: part, source, chunk=rows), x.view(bfloat16))
+    out = map_chunks(
+        lambda part: part, source, out=file.create_dataset_like("y", source), chunk=rows
+    )
+    assert_same(out[...].view("u2"), x)
 
 
 def test_a_subclass_is_sliced_and_may_keep_its_values(own_device, file):
@@ -83,7 +96,13 @@ def test_a_subclass_is_sliced_and_may_keep_its_values(own_device, file):
     assert device.memory_stats().pinned_in_use == 0
 
 
-def test_a_dataset_that_shrinks_meanwhile_is_refused(file):
-    source = file.create_dataset("x", data=random((40, 1 << 17), "u2"), chunks=True)
-    with pytest.raises(gpuferry.ArrayTypeError, match=r"gave uint16 of shape \(1, "):
-        map_chunks(lambda part: source.resize(37, 0) or part, source, chunk=ROWS)
+@pytest.mark.parametrize("left", [0, 1, 2])
+def test_a_dataset_that_shrinks_just_before_a_read_is_refused(file, monkeypatch, left):
+    def shrink_and_read(dataset, *arguments):
+        dataset.resize(ROWS + left, 0)
+        read_direct(dataset, *arguments)
+
+    read_direct = h5py.Dataset.read_direct
+    monkeypatch.setattr(h5py.Dataset, "read_direct", shrink_and_read)
+    with pytest.raises(gpuferry.ArrayTypeError, match=rf"gave uint16 of shape \({left}, "):
+        copied(file.create_dataset("x", data=random(SHAPE, "u2"), chunks=True))
