@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::order::Region;
 use crate::route::Route;
 use crate::transfer::RawCopy;
-use crate::transfer::engine::Workload;
+use crate::transfer::engine::{Traffic, Workload};
 
 /// The chunks of a run. Each has a slot in device memory from its loading to its delivery.
 pub(super) trait ChunkSource {
@@ -43,9 +43,15 @@ impl ChunkLayout {
     pub(super) fn workload(&self) -> Workload {
         let staged = |direction| self.copies(direction).filter(|(part, _)| part.is_staged());
         let bytes: usize = staged(Direction::Upload).map(|(_, copy)| copy.bytes()).sum();
-        let both_ways = bytes > 0 && staged(Direction::Download).next().is_some();
+        let traffic = if bytes == 0 || self.copies(Direction::Download).next().is_none() {
+            Traffic::OneWay
+        } else if staged(Direction::Download).next().is_none() {
+            Traffic::DirectDownloads
+        } else {
+            Traffic::StagedBothWays
+        };
         let [before, after] = self.neighbours.map(|chunks| chunks.saturating_mul(bytes));
-        Workload::Pipelined { before, after, both_ways }
+        Workload::Pipelined { before, after, traffic }
     }
 
     /// The parts that have bytes to move in a direction, each with its copy.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::choice::{RouteInputs, Strategy, Waiting, choose_strategy};
 use super::endpoint::Endpoint;
-use super::engine::{Engine, JobBuilder, ScopedJob, StagedCopy, Workload};
+use super::engine::{Engine, JobBuilder, ScopedJob, StagedCopy, Traffic, Workload};
 use super::enqueue::enqueue;
 use super::raw_copy::RawCopy;
 use crate::backend::{Access, Direction};
@@ -82,7 +82,7 @@ impl<'a> Transfer<'a> {
         resources: Resources<'a>,
     ) -> Self {
         // A model's tensors follow each other closely, so none needs a ramp of its own.
-        let in_model = Workload::Pipelined { before: 0, after: 0, both_ways: false };
+        let in_model = Workload::Pipelined { before: 0, after: 0, traffic: Traffic::OneWay };
         Self {
             workload: copy.file().map_or(Workload::Single, |_| in_model),
             workers: resources.engine.free_workers(copy.bytes()),

@@ -40,5 +40,5 @@ pub(crate) use self::device_engine::Engine;
 pub(crate) use self::handle::{Job, ScopedJob};
 pub(crate) use self::protocol::Completion;
 pub(crate) use self::runtime::Runtime;
-pub(crate) use self::slicing::Workload;
+pub(crate) use self::slicing::{Traffic, Workload};
 pub(crate) use self::slots::pinned_budget;

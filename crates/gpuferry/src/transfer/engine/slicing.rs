@@ -60,7 +60,16 @@ pub(crate) enum Workload {
     /// A download into pages that fault when touched.
     FreshPages,
     /// One of many that follow each other closely, with so many bytes in them before and after it.
-    Pipelined { before: usize, after: usize, both_ways: bool },
+    Pipelined { before: usize, after: usize, traffic: Traffic },
+}
+
+/// What a pipeline with staged uploads does in the other direction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Traffic {
+    /// Nothing, or it has no staged uploads.
+    OneWay,
+    DirectDownloads,
+    StagedBothWays,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -193,12 +202,12 @@ fn choose_stores(
             let is_tuned = copy.flat_host_address().is_some()
                 && before.saturating_add(rest) > LONGEST_UNTUNED_UPLOAD;
             let tuned = if is_tuned { rest.saturating_sub(UNTUNED_TAIL) } else { 0 };
-            // Workers that copy both ways have no time to spare, and their downloads push the lines out.
-            let are_busy = matches!(workload, Workload::Pipelined { both_ways: true, .. });
+            // Beside downloads, demoting takes longer than it saves.
+            let is_two_way = matches!(workload, Workload::Pipelined { traffic, .. } if traffic != Traffic::OneWay);
             let demotes = slots.can_demote
                 && threads >= FEWEST_FOR_DEMOTED
                 && copy.block().alone(copy.host_side()).run >= NARROWEST_DEMOTED_ROW
-                && !are_busy;
+                && !is_two_way;
             (tuned, if demotes { StorePolicy::Demoted } else { StorePolicy::NonTemporal })
         }
         _ => (0, StorePolicy::NonTemporal),
@@ -222,7 +231,8 @@ mod tests {
     use crate::layout::{Block, Conversion, Side};
     use crate::made_up::{MIB, rows};
 
-    const PIPELINED: Workload = Workload::Pipelined { before: 0, after: 0, both_ways: false };
+    const PIPELINED: Workload =
+        Workload::Pipelined { before: 0, after: 0, traffic: Traffic::OneWay };
 
     const SLOTS: SlotTraits =
         SlotTraits { bytes: 4 * MIB, can_demote: false, cache_is_small: false };
@@ -294,13 +304,19 @@ mod tests {
 
     #[test]
     fn a_pipeline_that_copies_both_ways_demotes_nothing() {
-        let (up, slots) = (Direction::Upload, SlotTraits { can_demote: true, ..SLOTS });
-        let tuned = |both_ways| {
-            let workload = Workload::Pipelined { before: 0, after: 1024 * MIB, both_ways };
+        let up = Direction::Upload;
+        let slots = SlotTraits { can_demote: true, cache_is_small: true, ..SLOTS };
+        let tuned = |traffic| {
+            let workload = Workload::Pipelined { before: 0, after: 1024 * MIB, traffic };
             let copy = RawCopy::of_block(up, rows(up, 0, 8 * MIB, 1, 0));
-            Slicing::new(&copy, workload, Urgency::Bulk, 14, slots).refine(StorePolicy::Cached)
+            let slicing = Slicing::new(&copy, workload, Urgency::Bulk, 14, slots);
+            (slicing.refine(StorePolicy::Cached), slicing.slice_bytes)
         };
-        assert_eq!([false, true].map(tuned), [StorePolicy::Demoted, StorePolicy::Cached]);
+        assert_eq!(tuned(Traffic::OneWay), (StorePolicy::Demoted, 2 * MIB));
+        assert_eq!(
+            [Traffic::DirectDownloads, Traffic::StagedBothWays].map(tuned),
+            [(StorePolicy::Cached, SLOTS.bytes); 2]
+        );
     }
 
     #[test]

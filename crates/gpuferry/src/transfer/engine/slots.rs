@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::slicing::{SlotTraits, Workload};
+use super::slicing::{SlotTraits, Traffic, Workload};
 use crate::backend::{Direction, SharedBackend};
 use crate::error::{Error, Result};
 use crate::host::pages::Pages;
@@ -109,7 +109,9 @@ impl IdleSlots {
         mut workloads: impl Iterator<Item = Workload>,
     ) -> usize {
         let is_crowded = self.traits.cache_is_small
-            && workloads.all(|each| matches!(each, Workload::Pipelined { both_ways: true, .. }));
+            && workloads.all(|each| {
+                matches!(each, Workload::Pipelined { traffic: Traffic::StagedBothWays, .. })
+            });
         let most = if is_crowded { SLOTS_IN_A_SMALL_CACHE } else { [UPLOAD_SLOTS, DOWNLOAD_SLOTS] };
         most[usize::from(direction != Direction::Upload)]
     }
