@@ -204,12 +204,12 @@ class Allocating(Library, abc.ABC):
             return self.copies(arrays)
         # A block for each type, since PyTorch can't save a storage that holds several.
         groups: dict[tuple[int, Dtype], list[int]] = collections.defaultdict(list)
-        offsets, shapes = [], []
+        offsets = []
         for position, array in enumerate(arrays):
-            address, offset, shape, dtype = array._place
+            # Keeping thousands of shapes would bring the next full garbage collection closer.
+            address, offset, dtype = array._place
             groups[address, dtype].append(position)
             offsets.append(offset)
-            shapes.append(shape)
         results: list[Any] = [None] * len(arrays)
         for (_, dtype), members in groups.items():
             members.sort(key=offsets.__getitem__)
@@ -220,7 +220,7 @@ class Allocating(Library, abc.ABC):
             [block] = self.copies([arrays[members[0]]._allocation(start, end)])
             cut = self.cutter(block, dtype)
             for at in members:
-                results[at] = cut(offsets[at] - start, shapes[at])
+                results[at] = cut(offsets[at] - start, arrays[at].shape)
         return results
 
     def copies(self, views: Sequence[View | DeviceArray]) -> list[Any]:

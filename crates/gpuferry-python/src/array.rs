@@ -143,11 +143,11 @@ impl DeviceArray {
         self.storage.exported.load(Ordering::Relaxed)
     }
 
-    /// The address of its allocation, its offset in that, its shape and its type, in one call.
+    /// The address of its allocation, its offset in that, and its type, in one call.
     #[getter]
     fn _place<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         let start = self.storage.address;
-        (start, self.elements.address() - start, self.shape(py)?, &self.dtype).into_pyobject(py)
+        (start, self.elements.address() - start, &self.dtype).into_pyobject(py)
     }
 
     /// A range of its allocation's bytes.
