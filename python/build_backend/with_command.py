@@ -39,6 +39,10 @@ def build_command() -> str:
 
 
 def build_wheel(wheel_directory: str, *arguments: Any, **keywords: Any) -> str:
+    if Path("PKG-INFO").exists():
+        # An sdist's files are dated long ago, so Cargo would reuse a build of other sources.
+        for source in Path("crates").rglob("*"):
+            source.touch()
     with tempfile.TemporaryDirectory() as scratch:
         name: str = maturin.build_wheel(scratch, *arguments, **keywords)
         project = "-".join(name.split("-")[:2])
