@@ -46,7 +46,11 @@ fn a_forked_child_gets_errors_and_may_drop_anything(rig: &Rig) -> Result<()> {
             assert_error!(block_on(&event), Forked);
             assert_error!(own.stream.upload_async([1]).map_err(Error::from), Forked);
             assert_error!(event.synchronize(), Forked);
-            assert_error!(pending.wait().map_err(Error::from), Forked);
+            match pending.wait().map_err(Error::from) {
+                // There the gate opens by itself, so the copy may have ended before the fork.
+                Ok(ended) if is_serialized() => assert_same(&ended, &values),
+                waited => assert_error!(waited, Forked),
+            }
             assert_error!(Pipeline::new(&own.device).in_place(&mut values).run(|_| Ok(())), Forked);
             if let Some(ordinal) = own.device.info().ordinal {
                 assert_error!(Device::cuda(ordinal), Forked);
