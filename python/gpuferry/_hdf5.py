@@ -7,9 +7,7 @@ import math
 import sys
 from typing import Any
 
-import numpy as np
-
-from gpuferry import _native, _pinned
+from gpuferry import _pinned
 from gpuferry._arrays import Host
 from gpuferry._device import Device
 from gpuferry._dtypes import Dtype
@@ -32,11 +30,10 @@ class PinnedParts:
         if self._was_refused or size < _pinned.LEAST_PINNED_RESULT:
             return None
         try:
-            memory = _native.PinnedMemory(self._device, size, zeroed, shared=False)
+            return _pinned.pinned_array(self._device, shape, dtype, zeroed=zeroed, shared=False)
         except OutOfMemoryError:
             self._was_refused = True
             return None
-        return np.asarray(memory).view(dtype).reshape(shape)
 
 
 def read_into(dataset: Any, index: Index, zeros: Host) -> bool:

@@ -31,7 +31,7 @@ def pinned_empty(
     _dtypes.native(element)
     whole_number("the number of bytes", math.prod(checked) * element.itemsize, 0, 1 << 62)
     owner = Device(device)
-    return owner._allocate(functools.partial(_pinned, owner, checked, element, zeroed=True))
+    return owner._allocate(functools.partial(pinned_array, owner, checked, element, zeroed=True))
 
 
 def new_result(
@@ -46,7 +46,7 @@ def new_result(
         device._reclaim(will_wait=may_pin)
         with contextlib.suppress(OutOfMemoryError):
             if may_pin:
-                return _pinned(device, shape, dtype, zeroed=False)
+                return pinned_array(device, shape, dtype, zeroed=False)
             if memory := _native.PinnedMemory.reused(device, size):
                 return np.asarray(memory).view(dtype).reshape(shape)
     try:
@@ -68,8 +68,14 @@ def new_results(
     return results
 
 
-def _pinned(
-    device: Device, shape: tuple[int, ...], dtype: _dtypes.Dtype, *, zeroed: bool
+def pinned_array(
+    device: Device,
+    shape: tuple[int, ...],
+    dtype: _dtypes.Dtype,
+    *,
+    zeroed: bool,
+    shared: bool = True,
 ) -> NDArray[Any]:
-    memory = _native.PinnedMemory(device, math.prod(shape) * dtype.itemsize, zeroed)
+    """Unless it is `shared`, only gpuferry may copy it on the GPU, and it is reused at once."""
+    memory = _native.PinnedMemory(device, math.prod(shape) * dtype.itemsize, zeroed, shared)
     return np.asarray(memory).view(dtype).reshape(shape)
