@@ -171,8 +171,6 @@ def _cut(axis: int, extent: int, halo: Any, chunk: Any, scale: Any) -> Cut:
 def _fraction(scale: Any) -> Fraction:
     is_number = isinstance(scale, numbers.Real) and not isinstance(scale, bool)
     if is_number and 1 / _LARGEST_FACTOR <= scale <= _LARGEST_FACTOR:
-        if type(scale) is int:
-            return Fraction(scale)
         # A small denominator is tried first, so that a float32 is understood too.
         for largest in 1000, _LARGEST_FACTOR:
             fraction = Fraction(float(scale)).limit_denominator(largest)

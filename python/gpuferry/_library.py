@@ -1,7 +1,6 @@
 """How uploaded bytes become the arrays of a library."""
 
 import abc
-import bisect
 import collections
 import contextlib
 import threading
@@ -82,8 +81,7 @@ class Library:
 
     def upload_one(self, array: OnHost) -> Any:
         """The same for one array and no stream, in the fewest calls."""
-        device = self.device
-        return self.adopt(device._allocate(_native.upload, device._own_stream(), [array]))[0]
+        return self.adopt(self._upload([array], None))[0]
 
     def load(self, tensors: list[OnHost]) -> list[Any]:
         """The same for tensors in files. It may wait for the current stream."""
@@ -212,11 +210,8 @@ class Allocating(Library, abc.ABC):
             offsets.append(offset)
         results: list[Any] = [None] * len(arrays)
         for (_, dtype), members in groups.items():
-            members.sort(key=offsets.__getitem__)
-            start, last = offsets[members[0]], offsets[members[-1]]
-            # An empty array shares its offset with the next one.
-            at_last = members[bisect.bisect_left(members, last, key=offsets.__getitem__) :]
-            end = last + max(arrays[at].nbytes for at in at_last)
+            start, last = (pick(map(offsets.__getitem__, members)) for pick in (min, max))
+            end = last + max(arrays[at].nbytes for at in members if offsets[at] == last)
             [block] = self.copies([arrays[members[0]]._allocation(start, end)])
             cut = self.cutter(block, dtype)
             for at in members:
