@@ -25,11 +25,12 @@ fn a_forked_child_gets_errors_and_may_drop_anything(rig: &Rig) -> Result<()> {
     let pinned =
         own.stream.start_download(&buffer, own.device.pinned_zeros(values.len())?)?.wait()?;
     let gate = own.gate(&own.stream)?;
+    // It comes first, so that its end never proves the later copy's, even if the gate lapses.
+    let future = own.stream.upload_async(values.clone())?;
     let (event, pending) = (
         own.stream.record()?,
         own.stream.start_download(&buffer, own.device.pinned_zeros(values.len())?)?,
     );
-    let future = own.stream.upload_async(values.clone())?;
     std::thread::sleep(Duration::from_millis(20));
 
     // SAFETY: the other threads are asleep or in a kernel, and the child ends in `_exit`.
@@ -46,11 +47,7 @@ fn a_forked_child_gets_errors_and_may_drop_anything(rig: &Rig) -> Result<()> {
             assert_error!(block_on(&event), Forked);
             assert_error!(own.stream.upload_async([1]).map_err(Error::from), Forked);
             assert_error!(event.synchronize(), Forked);
-            match pending.wait().map_err(Error::from) {
-                // There the gate opens by itself, so the copy may have ended before the fork.
-                Ok(ended) if is_serialized() => assert_same(&ended, &values),
-                waited => assert_error!(waited, Forked),
-            }
+            assert_error!(pending.wait().map_err(Error::from), Forked);
             assert_error!(Pipeline::new(&own.device).in_place(&mut values).run(|_| Ok(())), Forked);
             if let Some(ordinal) = own.device.info().ordinal {
                 assert_error!(Device::cuda(ordinal), Forked);
