@@ -323,6 +323,8 @@ fn a_futures_race_counts_as_returned_only_once_it_is(rig: &Rig) -> Result<()> {
         raw_write(&own, &other, buffer.device_ptr(), 9)?;
         let (download, (sender, ended)) = (own.stream.download_async(source)?, channel());
         rig::call_at_end(&download, move || sender.send(()).unwrap());
+        // The race shows at the later write, which has to be the one before the download.
+        other.synchronize()?;
         drop(open);
         ended.recv().unwrap();
         if is_collected {
