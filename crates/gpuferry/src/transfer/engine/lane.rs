@@ -14,6 +14,7 @@ use super::slots::{IdleSlots, Slot};
 use super::tuner::Tuner;
 use crate::backend::{Direction, SharedBackend};
 use crate::error::Result;
+use crate::host::copy::StorePolicy;
 use crate::order::Queue;
 
 pub(super) struct Lane {
@@ -161,7 +162,8 @@ impl Lane {
             let plan = plan.clone();
             let mut client = self.clients.remove(passed_over).expect("the index was checked");
             if !is_stopped {
-                let range = client.begun..plan.slicing.end_of_slice(client.begun);
+                let stores = self.stores(&plan, client.begun);
+                let range = client.begun..plan.slicing.end_of_slice(client.begun, stores);
                 assert!(range.len() <= poll.slots.slot_bytes(), "slices are cut to fit a slot");
                 if range.start == 0 {
                     poll.follow_up.begun.push(plan.clone());
@@ -196,9 +198,9 @@ impl Lane {
         if !slot.is_pinned() {
             slice.plan.job.note_refusal(|refused| refused.pinning = true);
         }
-        let fixed = slice.plan.slicing.stores(slice.range.start);
-        let stores = fixed.unwrap_or(self.tuner(&slice.plan).stores());
-        slice.slot = Some(HeldSlot { slot, stores, tuned_at: fixed.is_none().then(Instant::now) });
+        let stores = self.stores(&slice.plan, slice.range.start);
+        let tuned_at = slice.plan.slicing.stores(slice.range.start).is_none().then(Instant::now);
+        slice.slot = Some(HeldSlot { slot, stores, tuned_at });
         self.held_slots += 1;
     }
 
@@ -208,6 +210,10 @@ impl Lane {
         if let Some(since) = tuned_at {
             self.tuner(&slice.plan).note(stores, slice.range.len(), since.elapsed());
         }
+    }
+
+    fn stores(&mut self, plan: &Plan, offset: usize) -> StorePolicy {
+        plan.slicing.stores(offset).unwrap_or_else(|| self.tuner(plan).stores())
     }
 
     fn tuner(&mut self, plan: &Plan) -> &mut Tuner {

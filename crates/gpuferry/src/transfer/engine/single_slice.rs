@@ -28,10 +28,10 @@ impl Engine {
         let (scheduler, bytes) = (&self.scheduler, copy.bytes());
         let slicing =
             Slicing::new(copy, workload, urgency, workers, scheduler.slot_allocator.traits);
-        if slicing.helpers > 0 || slicing.end_of_slice(0) < bytes {
+        let stores = slicing.stores(0).unwrap_or(StorePolicy::NonTemporal);
+        if slicing.helpers > 0 || slicing.end_of_slice(0, stores) < bytes {
             return None;
         }
-        let stores = slicing.stores(0).unwrap_or(StorePolicy::NonTemporal);
         scheduler.with_idle_lane(urgency, copy.direction, |slot, queue| {
             let on_host = copy.host_stage(0..bytes, slot.address());
             // SAFETY: the caller's promise. The slot is ours, idle, and large enough.

@@ -15,7 +15,7 @@ const SHORTEST_URGENT_SLICE: usize = 2 << 20;
 /// The first slices of a lone upload are short, so that the link starts early. Each is at most this
 /// share of all before it, whose DMA then covers its filling.
 const RAMP_SHARE: usize = 2;
-/// Slots that are filled through a small last-level cache stay in it only up to this much of each.
+/// Slots that are demoted to a small last-level cache stay in it only up to this much of each.
 const LONGEST_SLICE_IN_A_SMALL_CACHE: usize = 2 << 20;
 const PORTION: usize = 128 << 10;
 /// Each portion of a file takes two system calls.
@@ -81,6 +81,8 @@ pub(super) struct Slicing {
     pub(super) portion_bytes: usize,
     /// What the device copies at a time.
     pub(super) slice_bytes: usize,
+    /// The same for demoted stores, and no more.
+    demoted_slice_bytes: usize,
     /// How much shorter the first slice is.
     phase: usize,
     total: usize,
@@ -112,26 +114,27 @@ impl Slicing {
             _ => (work / least_portion.max(LEAST_PER_THREAD)).min(workers).max(1),
         };
         let (tuned_until, stores) = choose_stores(copy, workload, threads, slots);
-        let longest = match stores {
-            StorePolicy::Demoted if slots.cache_is_small => LONGEST_SLICE_IN_A_SMALL_CACHE,
-            _ => slots.bytes,
-        };
         let shortest =
             if urgency == Urgency::Urgent { SHORTEST_URGENT_SLICE } else { SHORTEST_SLICE };
         let slice_bytes = match workload {
-            Workload::Pipelined { .. } => longest,
+            Workload::Pipelined { .. } => slots.bytes,
             _ => (bytes / FEWEST_SLICES)
                 .next_power_of_two()
                 .max(shortest)
                 .max(least_portion)
-                .min(longest),
+                .min(slots.bytes),
         };
-        let slice_bytes = slice_bytes.min(slots.bytes);
         let even_portion = (slice_bytes / (2 * threads).next_power_of_two()).min(LONGEST_PORTION);
         // Each part of a row would take a call of its own.
         let on_device = copy.block().alone(copy.host_side().other());
         let granule = if by_huge_pages { 1 } else { on_device.granule(slice_bytes) };
         let slice_bytes = slice_bytes / granule * granule;
+        let demoted_slice_bytes = match LONGEST_SLICE_IN_A_SMALL_CACHE {
+            most if slots.cache_is_small && most < slice_bytes => {
+                most - most % on_device.granule(most)
+            }
+            _ => slice_bytes,
+        };
         let address = copy.flat_host_address().filter(|_| by_huge_pages);
         Self {
             urgency,
@@ -139,6 +142,7 @@ impl Slicing {
             helpers: threads - 1,
             portion_bytes: least_portion.max(even_portion / effort),
             slice_bytes,
+            demoted_slice_bytes,
             phase: address.map_or(0, |address| counted(address % HUGE_PAGE) % slice_bytes),
             total: bytes,
             has_ramp: (copy.direction, workload, urgency, granule)
@@ -155,19 +159,21 @@ impl Slicing {
 
     /// The stores that serve for a choice of the tuner's, or for its own.
     pub(super) fn refine(&self, chosen: StorePolicy) -> StorePolicy {
-        match (chosen, self.stores) {
-            (StorePolicy::Cached, StorePolicy::Demoted) => StorePolicy::Demoted,
+        match chosen {
+            StorePolicy::Demoted if self.stores != StorePolicy::Demoted => StorePolicy::Cached,
             _ => chosen,
         }
     }
 
-    /// Where the slice that starts at `offset` ends.
-    pub(super) fn end_of_slice(&self, offset: usize) -> usize {
+    /// Where the slice that starts at `offset` ends, if it gets the `chosen` stores.
+    pub(super) fn end_of_slice(&self, offset: usize, chosen: StorePolicy) -> usize {
+        let is_demoted = self.refine(chosen) == StorePolicy::Demoted;
+        let longest = if is_demoted { self.demoted_slice_bytes } else { self.slice_bytes };
         let bytes = if self.has_ramp {
             let steps = (offset / RAMP_SHARE / SHORTEST_SLICE).max(1);
-            (steps * SHORTEST_SLICE).min(self.slice_bytes)
+            (steps * SHORTEST_SLICE).min(longest)
         } else {
-            self.slice_bytes - (offset + self.phase) % self.slice_bytes
+            longest - (offset + self.phase) % longest
         };
         (offset + bytes).min(self.total)
     }
@@ -198,16 +204,18 @@ fn choose_stores(
         (Direction::Upload, _)
             if threads >= FEWEST_FOR_CACHED && !copy.block().converts_on(copy.host_side()) =>
         {
+            let is_long = before.saturating_add(rest) > LONGEST_UNTUNED_UPLOAD;
             // Packing has rates of its own, which would mislead the tuner.
-            let is_tuned = copy.flat_host_address().is_some()
-                && before.saturating_add(rest) > LONGEST_UNTUNED_UPLOAD;
+            let is_tuned = is_long && copy.flat_host_address().is_some();
             let tuned = if is_tuned { rest.saturating_sub(UNTUNED_TAIL) } else { 0 };
-            // Beside downloads, demoting takes longer than it saves.
+            // Beside downloads, or for many strided rows, demoting takes longer than it saves.
+            let is_long_and_strided = is_long && !is_tuned && !copy.has_pieces();
             let is_two_way = matches!(workload, Workload::Pipelined { traffic, .. } if traffic != Traffic::OneWay);
             let demotes = slots.can_demote
                 && threads >= FEWEST_FOR_DEMOTED
                 && copy.block().alone(copy.host_side()).run >= NARROWEST_DEMOTED_ROW
-                && !is_two_way;
+                && !is_two_way
+                && !is_long_and_strided;
             (tuned, if demotes { StorePolicy::Demoted } else { StorePolicy::NonTemporal })
         }
         _ => (0, StorePolicy::NonTemporal),
@@ -243,7 +251,13 @@ mod tests {
     }
 
     fn ends(slicing: &Slicing) -> Vec<usize> {
-        let next = |&end: &usize| (end < slicing.total).then(|| slicing.end_of_slice(end));
+        // The tuner may change its choice at any slice.
+        let mut rng = fastrand::Rng::with_seed(2);
+        let next = |&end: &usize| {
+            let tuned = if rng.bool() { StorePolicy::Demoted } else { StorePolicy::Cached };
+            let chosen = slicing.stores(end).unwrap_or(tuned);
+            (end < slicing.total).then(|| slicing.end_of_slice(end, chosen))
+        };
         std::iter::successors(Some(0), next).take(100_000).collect()
     }
 
@@ -266,7 +280,8 @@ mod tests {
             let slicing = Slicing::new(&copy, workload, urgency, workers, slots);
             let ends = ends(&slicing);
             assert_eq!(ends.last(), Some(&copy.bytes()), "{slicing:?}");
-            let fits = |pair: &[usize]| (1..=slot_bytes).contains(&(pair[1] - pair[0]));
+            let fits = |pair: &[usize]| (1..=slicing.slice_bytes).contains(&(pair[1] - pair[0]));
+            assert!(slicing.slice_bytes <= slot_bytes, "{slicing:?}");
             assert!(ends.windows(2).all(fits) && slicing.helpers < workers, "{slicing:?}");
         }
     }
@@ -303,6 +318,25 @@ mod tests {
     }
 
     #[test]
+    fn a_long_upload_is_demoted_only_where_the_tuner_says_so() {
+        use StorePolicy::{Cached, Demoted, NonTemporal};
+        let slots = SlotTraits { can_demote: true, cache_is_small: true, ..SLOTS };
+        let in_rows = |width| {
+            let block = rows(Direction::Upload, 0, width, 256 * MIB / width, 4 * width);
+            let copy = RawCopy::of_block(Direction::Upload, block);
+            Slicing::new(&copy, Workload::Single, Urgency::Bulk, 14, slots)
+        };
+        assert_eq!(in_rows(4096).stores(0), Some(NonTemporal));
+        let flat = in_rows(256 * MIB);
+        let slice = |chosen| (flat.refine(chosen), flat.end_of_slice(32 * MIB, chosen) / MIB);
+        assert_eq!(flat.stores(32 * MIB), None);
+        assert_eq!(
+            [Demoted, Cached, NonTemporal].map(slice),
+            [(Demoted, 34), (Cached, 36), (NonTemporal, 36)]
+        );
+    }
+
+    #[test]
     fn a_pipeline_that_copies_both_ways_demotes_nothing() {
         let up = Direction::Upload;
         let slots = SlotTraits { can_demote: true, cache_is_small: true, ..SLOTS };
@@ -310,7 +344,7 @@ mod tests {
             let workload = Workload::Pipelined { before: 0, after: 1024 * MIB, traffic };
             let copy = RawCopy::of_block(up, rows(up, 0, 8 * MIB, 1, 0));
             let slicing = Slicing::new(&copy, workload, Urgency::Bulk, 14, slots);
-            (slicing.refine(StorePolicy::Cached), slicing.slice_bytes)
+            (slicing.refine(StorePolicy::Demoted), slicing.end_of_slice(0, StorePolicy::Demoted))
         };
         assert_eq!(tuned(Traffic::OneWay), (StorePolicy::Demoted, 2 * MIB));
         assert_eq!(

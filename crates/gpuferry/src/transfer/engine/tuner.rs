@@ -1,18 +1,20 @@
-//! Chooses the stores of long uploads by trying both.
+//! Chooses the stores of long uploads by trying each kind.
 //!
 //! Non-temporal stores fill a slot faster, but the device reads it faster from the last-level cache.
 //! Cached stores win by up to a fifth while the slots stay in that cache, and lose by half when
-//! other work, or another virtual machine, crowds them out. Nothing tells that but the clock.
+//! other work, or another virtual machine, crowds them out. Demoting them gains a little more on a host whose
+//! cores outrun the link, and loses a tenth on others. Nothing tells that but the clock.
 #![forbid(unsafe_code)]
 
 use std::time::Duration;
 
 use crate::host::copy::StorePolicy;
 
-const CHOICES: [StorePolicy; 2] = [StorePolicy::Cached, StorePolicy::NonTemporal];
+const CHOICES: [StorePolicy; 3] =
+    [StorePolicy::Demoted, StorePolicy::Cached, StorePolicy::NonTemporal];
 /// Slots take a while to get back into the cache, so a shorter trial would wrong the cached stores.
 const TRIAL_BYTES: usize = 256 << 20;
-/// The loser gets one trial in this many, in case the machine has changed.
+/// One trial in this many goes to the losers in turn, in case the machine has changed.
 const RETRY_EVERY: usize = 16;
 
 #[derive(Default)]
@@ -23,7 +25,7 @@ pub(super) struct Tuner {
     bytes: usize,
     time: Duration,
     /// The rates of each choice's last two trials. The better counts, as a disturbance only slows.
-    rates: [[f64; 2]; 2],
+    rates: [[f64; 2]; CHOICES.len()],
 }
 
 impl Tuner {
@@ -45,13 +47,16 @@ impl Tuner {
         self.rates[self.current] = [rate, self.rates[self.current][0]];
         self.trials += 1;
 
-        let [cached, non_temporal] = self.rates.map(|[last, before]| last.max(before));
-        let winner = usize::from(non_temporal > cached);
-        self.current = match self.trials {
-            ..4 => self.trials % 2,
-            trials if trials.is_multiple_of(RETRY_EVERY) => 1 - winner,
+        let (rates, count) = (self.rates.map(|[last, before]| last.max(before)), CHOICES.len());
+        let winner = (1..count).fold(0, |best, at| if rates[at] > rates[best] { at } else { best });
+        let next = match self.trials {
+            trials if trials < 2 * count => trials,
+            trials if trials.is_multiple_of(RETRY_EVERY) => {
+                winner + 1 + trials / RETRY_EVERY % (count - 1)
+            }
             _ => winner,
         };
+        self.current = next % count;
     }
 }
 
@@ -59,23 +64,34 @@ impl Tuner {
 mod tests {
     use super::*;
 
-    /// How many of `trials` use cached stores, if those take `cached_ms` and the others 7 ms.
-    fn cached_trials(tuner: &mut Tuner, trials: usize, cached_ms: u64) -> usize {
-        let trial = |_: &usize| {
-            let stores = tuner.stores();
-            let ms = if stores == StorePolicy::Cached { cached_ms } else { 7 };
-            tuner.note(stores, TRIAL_BYTES, Duration::from_millis(ms));
-            stores == StorePolicy::Cached
-        };
-        (0..trials).filter(trial).count()
+    /// How many of `trials` each choice gets, if a trial of each takes so many milliseconds.
+    fn shares(tuner: &mut Tuner, trials: usize, ms: [u64; 3]) -> [usize; 3] {
+        let mut shares = [0; 3];
+        for _ in 0..trials {
+            let choice = CHOICES.iter().position(|&each| each == tuner.stores()).unwrap();
+            tuner.note(tuner.stores(), TRIAL_BYTES, Duration::from_millis(ms[choice]));
+            shares[choice] += 1;
+        }
+        shares
+    }
+
+    #[test]
+    fn the_fastest_stores_win_and_both_losers_are_tried_again() {
+        let shares = |ms| shares(&mut Tuner::default(), 40, ms);
+        assert_eq!(
+            [[5, 6, 7], [6, 5, 7], [7, 6, 5]].map(shares),
+            [[34, 3, 3], [3, 34, 3], [3, 3, 34]]
+        );
     }
 
     #[test]
     fn it_follows_a_change_but_not_one_slow_trial() {
-        let tuner = &mut Tuner::default();
-        assert_eq!(cached_trials(tuner, 10, 6), 8);
-        assert_eq!(cached_trials(tuner, 1, 60) + cached_trials(tuner, 3, 6), 4);
-        assert_eq!(cached_trials(tuner, 34, 12), 4);
-        assert_eq!(cached_trials(tuner, 16, 6), 16);
+        let (tuner, quiet, crowded) = (&mut Tuner::default(), [8, 6, 7], [12, 12, 7]);
+        assert_eq!(shares(tuner, 10, quiet), [2, 6, 2]);
+        assert_eq!(shares(tuner, 1, [60; 3]), [0, 1, 0]);
+        assert_eq!(shares(tuner, 3, quiet), [0, 3, 0]);
+        assert_eq!(shares(tuner, 34, crowded), [1, 3, 30]);
+        shares(tuner, 32, quiet);
+        assert_eq!(shares(tuner, 15, quiet)[1], 14);
     }
 }
