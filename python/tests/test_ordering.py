@@ -241,6 +241,8 @@ def test_a_device_array_is_read_after_the_writes_of_those_who_share_it(peer):
 def test_a_pinned_result_outlasts_another_librarys_copy(torch, size):
     ones, nines = to_device([np.ones(size, "u1"), np.full(size, 9, "u1")])
     result = to_host(ones)
+    # Until PyTorch has started CUDA, it calls no memory pinned.
+    torch.cuda.init()
     assert torch.from_numpy(result).is_pinned()
     end = stall(seconds=0.4)
     copied = torch.from_numpy(result).cuda(non_blocking=True)
