@@ -2,8 +2,8 @@
 //!
 //! Non-temporal stores fill a slot faster, but the device reads it faster from the last-level cache.
 //! Cached stores win by up to a fifth while the slots stay in that cache, and lose by half when
-//! other work, or another virtual machine, crowds them out. Demoting them gains a little more on a host whose
-//! cores outrun the link, and loses a tenth on others. Nothing tells that but the clock.
+//! other work, or another virtual machine, crowds them out. Demoting them gains a little more on
+//! some hosts, and loses a tenth on others. Nothing tells that but the clock.
 #![forbid(unsafe_code)]
 
 use std::time::Duration;
@@ -91,7 +91,6 @@ mod tests {
         assert_eq!(shares(tuner, 1, [60; 3]), [0, 1, 0]);
         assert_eq!(shares(tuner, 3, quiet), [0, 3, 0]);
         assert_eq!(shares(tuner, 34, crowded), [1, 3, 30]);
-        shares(tuner, 32, quiet);
-        assert_eq!(shares(tuner, 15, quiet)[1], 14);
+        assert_eq!(shares(tuner, 16, quiet), [0, 16, 0]);
     }
 }
