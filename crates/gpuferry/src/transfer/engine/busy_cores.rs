@@ -2,7 +2,8 @@
 //!
 //! A thread that loses its core waits some milliseconds for its next turn, and so does any copy of
 //! which it holds a portion. The system's load figures know neither the process's affinity nor its
-//! quota, so the workers tell: one that wakes late, or is held up while it spins, shares its core.
+//! quota, so the workers tell: one that keeps waking late, or being held up while it spins, shares
+//! its core. A single delay proves nothing, since a virtual machine now and then stalls all at once.
 #![forbid(unsafe_code)]
 
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -25,14 +26,32 @@ pub(super) struct BusyCores {
     asked: Mutex<Option<(Instant, usize)>>,
 }
 
-impl BusyCores {
-    /// A worker that had nothing to wait for took this long to go on.
-    pub(super) fn note_delay(&self, time: Duration) {
-        if time >= LEAST_PREEMPTION {
-            self.count.fetch_add(1, Ordering::Relaxed);
-        }
+/// Counts one worker's core as busy if it is delayed again, with at most one sleep in between.
+pub(super) struct WorkerDelays<'a> {
+    cores: &'a BusyCores,
+    sleeps_since_delay: usize,
+}
+
+impl<'a> WorkerDelays<'a> {
+    pub(super) fn new(cores: &'a BusyCores) -> Self {
+        Self { cores, sleeps_since_delay: usize::MAX }
     }
 
+    /// The worker woke this long after it was notified.
+    pub(super) fn note_wakeup(&mut self, time: Duration) {
+        self.sleeps_since_delay = self.sleeps_since_delay.saturating_add(1);
+        self.note_delay(time);
+    }
+
+    /// The worker had nothing to wait for, and took this long to go on.
+    pub(super) fn note_delay(&mut self, time: Duration) {
+        if time >= LEAST_PREEMPTION && std::mem::take(&mut self.sleeps_since_delay) <= 1 {
+            self.cores.count.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+}
+
+impl BusyCores {
     /// How many of so many threads a copy of `bytes` should use. It is at least one.
     #[inline]
     pub(super) fn usable(&self, threads: usize, bytes: usize) -> usize {
@@ -63,10 +82,37 @@ mod tests {
     use super::*;
     use crate::made_up::MIB;
 
-    fn after_delays(count: usize, time: Duration) -> BusyCores {
+    /// Each of so many workers has taken these times to wake.
+    fn after_wakeups(workers: usize, times: &[Duration]) -> BusyCores {
         let cores = BusyCores::default();
-        (0..count).for_each(|_| cores.note_delay(time));
+        for _ in 0..workers {
+            let mut delays = WorkerDelays::new(&cores);
+            times.iter().for_each(|&time| delays.note_wakeup(time));
+        }
         cores
+    }
+
+    fn after_delays(count: usize, time: Duration) -> BusyCores {
+        after_wakeups(count, &[time; 2])
+    }
+
+    #[test]
+    fn a_stall_of_all_workers_takes_no_thread_unless_it_repeats() {
+        let (prompt, late) = (Duration::from_micros(50), Duration::from_micros(900));
+        let usable = |times: &[Duration]| after_wakeups(13, times).usable(14, MIB);
+        assert_eq!([usable(&[late]), usable(&[prompt, late, prompt, late])], [14, 14]);
+        assert_eq!(usable(&[prompt, late, late]), 1);
+    }
+
+    #[test]
+    fn a_worker_that_never_sleeps_counts_from_its_second_delay() {
+        let cores = BusyCores::default();
+        let mut delays = WorkerDelays::new(&cores);
+        let usable = [(); 3].map(|()| {
+            delays.note_delay(LEAST_PREEMPTION);
+            cores.usable(14, MIB)
+        });
+        assert_eq!(usable, [14, 13, 12]);
     }
 
     #[test]

@@ -129,11 +129,11 @@ impl Slicing {
         let on_device = copy.block().alone(copy.host_side().other());
         let granule = if by_huge_pages { 1 } else { on_device.granule(slice_bytes) };
         let slice_bytes = slice_bytes / granule * granule;
-        let demoted_slice_bytes = match LONGEST_SLICE_IN_A_SMALL_CACHE {
-            most if slots.cache_is_small && most < slice_bytes => {
-                most - most % on_device.granule(most)
-            }
-            _ => slice_bytes,
+        let most = LONGEST_SLICE_IN_A_SMALL_CACHE;
+        let demoted_slice_bytes = if slots.cache_is_small && most < slice_bytes {
+            most - most % on_device.granule(most)
+        } else {
+            slice_bytes
         };
         let address = copy.flat_host_address().filter(|_| by_huge_pages);
         Self {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::busy_cores::BusyCores;
+use super::busy_cores::{BusyCores, WorkerDelays};
 use super::copy_task::CopyTask;
 use super::job::Client;
 use super::protocol::Wakeup;
@@ -136,7 +136,7 @@ impl WorkerPool {
     }
 
     fn serve(&self, index: usize) {
-        let mut worked_at = Instant::now();
+        let (mut worked_at, mut delays) = (Instant::now(), WorkerDelays::new(&self.busy_cores));
         loop {
             let seen = self.wakeup.notifications();
             let mut tasks =
@@ -153,13 +153,12 @@ impl WorkerPool {
                     worked_at = Instant::now();
                     let notified_at =
                         Duration::from_micros(self.notified_at.load(Ordering::Relaxed));
-                    self.busy_cores
-                        .note_delay((worked_at - self.epoch).saturating_sub(notified_at));
+                    delays.note_wakeup((worked_at - self.epoch).saturating_sub(notified_at));
                     break;
                 }
                 let before = Instant::now();
                 backoff::spin();
-                self.busy_cores.note_delay(before.elapsed());
+                delays.note_delay(before.elapsed());
             }
         }
     }
