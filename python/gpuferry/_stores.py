@@ -4,14 +4,12 @@ import collections
 import concurrent.futures
 import math
 import numbers
-import os
-import sys
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
-from gpuferry import _arrays, _dtypes, _hdf5
+from gpuferry import _arrays, _dtypes, _hdf5, _zarr
 from gpuferry._arrays import Host
 from gpuferry._errors import ArgumentError, ArrayTypeError, DeviceError
 from gpuferry._grid import Index, shape_of
@@ -82,28 +80,17 @@ def _place_of(array: Any) -> object:
     dataset = getattr(array, "_dset", array)
     if _arrays.is_instance(dataset, "h5py", "Dataset"):
         return "h5py", dataset.id
-    if not _arrays.is_instance(array, "zarr", "Array"):
-        return None, id(array)
-    store = array.store
-    while _arrays.is_instance(store, "zarr.storage", "WrapperStore"):
-        store = store._store
-    if _arrays.is_instance(store, "tifffile.zarr", "ZarrTiffStore"):
-        page = store._data[0].keyframe
-        return "tiff", os.path.realpath(page.parent.filehandle.path), page.offset, array.path
-    if _arrays.is_instance(store, "zarr.storage", "LocalStore"):
-        return "zarr", os.path.realpath(f"{store.root}/{array.path}")
-    if not _arrays.is_instance(store, "zarr.storage", "FsspecStore"):
-        return "zarr", str(store), array.path
-    path, protocols = f"{store.path}/{array.path}", store.fs.protocol
-    if "file" in protocols:
-        return "zarr", os.path.realpath(path)
-    return "zarr", protocols, os.path.normpath(path)
+    if _arrays.is_instance(array, "zarr", "Array"):
+        return _zarr.place_of(array)
+    return None, id(array)
 
 
 def _source_of(array: Any, name: str, is_written: bool) -> Any:
     """What to slice for reading."""
-    is_zarr = _arrays.is_instance(array, "zarr", "Array")
-    if is_zarr and _arrays.is_instance(array.store, "tifffile.zarr", "ZarrStore"):
+    if not _arrays.is_instance(array, "zarr", "Array"):
+        return array
+    _zarr.check_not_truncating(array.store, name)
+    if _arrays.is_instance(array.store, "tifffile.zarr", "ZarrStore"):
         # It imports Zarr, which is optional.
         from gpuferry import _tiff
 
@@ -115,13 +102,13 @@ def _source_of(array: Any, name: str, is_written: bool) -> Any:
 
 def host_array_or_store(array: Any, name: str, is_written: bool) -> Host | Store:
     if _arrays.is_instance(array, "zarr.abc.store", "Store"):
-        array = _opened(array, name, is_written)
+        array = _zarr.open_array(array, name, is_written)
     is_labelled = any(
         _arrays.is_instance(array, "xarray", each) for each in ("DataArray", "Variable")
     )
     # As a store, its memory would not be compared with that of the other arrays.
     if is_labelled and array._in_memory:
-        array = array.data
+        array = _xarray_data(array, name, is_written)
     needed = ("shape", "dtype", "__setitem__" if is_written else "__getitem__")
     on_device = ("__dlpack_device__", "__cuda_array_interface__")
     if (found := _arrays.on_host(array, is_written)) is not None:
@@ -137,17 +124,12 @@ def host_array_or_store(array: Any, name: str, is_written: bool) -> Host | Store
     )
 
 
-def _opened(store: Any, name: str, is_written: bool) -> Any:
-    """The array in one of Zarr's stores, as tifffile makes them."""
-    zarr = sys.modules["zarr"]
-    # Zarr can't make a read-only handle of every writable store.
-    found = zarr.open(store, mode="r" if store.read_only and not is_written else "r+")
-    if not isinstance(found, zarr.Array):
-        raise ArgumentError(
-            f"{name} holds several arrays, such as the levels of a pyramid; open it with "
-            "zarr.open, and give one of them"
-        )
-    return found
+def _xarray_data(array: Any, name: str, is_written: bool) -> Any:
+    # An index's data can be a temporary copy, in which the results would be lost.
+    values = getattr(array, "variable", array)._data
+    if is_written and _arrays.is_instance(values, "xarray.core.indexing", "PandasIndexingAdapter"):
+        raise ArgumentError(f"{name} is an index of xarray, which is read-only; give a copy")
+    return array.data
 
 
 class StoreThread:

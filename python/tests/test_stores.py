@@ -126,6 +126,44 @@ def test_two_tiff_stores_are_one_array_only_if_their_file_is_the_same(tmp_path):
     assert_same(tifffile.imread(tmp_path / "b"), -x)
 
 
+def test_a_zip_file_is_not_erased_by_opening_its_store(tmp_path):
+    zarr, x, path = pytest.importorskip("zarr"), random(100), tmp_path / "x.zip"
+    closed, same = zarr.storage.ZipStore(path, mode="w"), lambda part: part
+    array = zarr.create_array(closed, data=x)
+    assert_same(map_chunks(same, closed), x)
+    closed.close()
+    saved, unopened = path.read_bytes(), zarr.storage.ZipStore(path, mode="w")
+    for store in unopened, zarr.storage.WrapperStore(unopened):
+        for source, out in (store, None), (x, store):
+            with pytest.raises(ArgumentError, match="would erase .*x.zip"):
+                map_chunks(same, source, out=out)
+    assert path.read_bytes() == saved
+    for source in closed, array:
+        # Newer versions of Zarr reopen the file to append to it.
+        with contextlib.suppress(ArgumentError):
+            assert_same(map_chunks(same, source), x)
+        closed.close()
+    assert_same(map_chunks(same, zarr.storage.ZipStore(path)), x)
+
+
+def test_reading_a_missing_store_does_not_create_it(tmp_path):
+    zarr = pytest.importorskip("zarr")
+    with pytest.raises(FileNotFoundError, match="typo"):
+        map_chunks(lambda part: part, zarr.storage.LocalStore(tmp_path / "typo"))
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore:.*float16:FutureWarning")
+@pytest.mark.parametrize("dtype", ["i8", "f2"])
+def test_an_index_of_xarray_is_read_but_not_written(dtype):
+    xarray, x = pytest.importorskip("xarray"), np.arange(8, dtype=dtype)
+    index = xarray.Dataset(coords={"x": x}).x
+    for out in index, index.variable, index.variable.to_base_variable():
+        with pytest.raises(ArgumentError, match="index of xarray, which is read-only"):
+            map_chunks(lambda part: part, x[::-1], out=out)
+        assert_same(map_chunks(lambda part: part, out), out.values)
+
+
 def test_a_data_array_in_memory_is_read_before_it_is_overwritten():
     xarray, x = pytest.importorskip("xarray"), random((12, 12), "u2")
     fn, options = neighbours((0, 1), (1, 1)), {"axis": (0, 1), "halo": 1, "chunk": 2}
