@@ -170,7 +170,11 @@ def test_an_asynchronous_upload_waits_for_readers_but_the_host_does_not(peer, si
 def test_a_pinned_upload_is_taken_in_stream_order(peer, form):
     x, total = gpuferry.pinned_empty(256 * MIB, "u1"), peer.full(256 * MIB, 0)
     settings = {"out": {"out": total + total}, "new": {"using": peer.name}, "shared": {}}[form]
-    to_device_async(x, **settings).result()
+    x[:] = 0
+    # These fill the allocators' caches, as a cudaMalloc can take longer than an upload.
+    for transfer in [to_device_async(x, **settings) for _ in range(21)]:
+        transfer.result()
+    del transfer
     x[:] = 7
     # These keep the link busy for longer than the host needs.
     ahead = [to_device_async(x, **settings) for _ in range(20)]
